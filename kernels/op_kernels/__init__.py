@@ -1,0 +1,1 @@
+"""Kernels: the identity kernel, generated Python, and the ONNX front end with its back ends."""
