@@ -1,0 +1,200 @@
+"""Writes the generated function, one assignment at a time.
+
+Every name is made up here and assigned once, apart from loop state and accumulators, so an
+expression that was already computed in an enclosing block is reused. Arithmetic on shapes is folded
+while its operands are known, because each line costs compile time.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import reduce
+from itertools import count
+
+from op_kernels.numba_loops.translation import Array, Declined, DType, Status
+
+Expr = int | str
+"""A scalar: source text, or an `int` for an int64 whose value is known."""
+Index = Sequence[Expr]
+
+ALIGNMENT = 64
+MAX_ELEMENTS = 2**26
+
+
+def plus(a: Expr, b: Expr) -> Expr:
+    if isinstance(a, int) and isinstance(b, int):
+        return a + b
+    return b if a == 0 else a if b == 0 else f"({a} + {b})"
+
+
+def minus(a: Expr, b: Expr) -> Expr:
+    return plus(a, -b) if isinstance(b, int) else f"({a} - {b})"
+
+
+def times(a: Expr, b: Expr) -> Expr:
+    if isinstance(a, int) and isinstance(b, int):
+        return a * b
+    return 0 if 0 in (a, b) else b if a == 1 else a if b == 1 else f"({a} * {b})"
+
+
+def product(dims: Iterable[Expr]) -> Expr:
+    one: Expr = 1
+    return reduce(times, dims, one)
+
+
+def offset(index: Index, dims: Index) -> Expr:
+    """The position of an element in C order."""
+    position: Expr = 0
+    for i, dim in zip(index, dims, strict=True):
+        position = plus(times(position, dim), i)
+    return position
+
+
+def volume(dims: Iterable[Expr]) -> str:
+    """A product in floating point, for comparisons that an overflow must not fool."""
+    return " * ".join(["1.0", *map(str, dims)])
+
+
+@dataclass
+class Block:
+    top: Expr  # the first free address in the arena
+    lines: list[str] = field(default_factory=list)
+    known: dict[str, str] = field(default_factory=dict)
+
+
+class Code:
+    def __init__(self) -> None:
+        self.prologue = Block(top="bottom")
+        self.constants: list[Array] = []
+        self.allocated: set[Expr] = set()
+        self._blocks = [self.prologue]
+        self._numbers = count()
+        self._assumed: list[str] | None = None
+
+    @property
+    def block(self) -> Block:
+        return self._blocks[-1]
+
+    def name(self) -> str:
+        return f"v{next(self._numbers)}"
+
+    def emit(self, line: str) -> None:
+        self.block.lines.append(line)
+
+    def variable(self, initial: Expr) -> str:
+        name = self.name()
+        self.emit(f"{name} = {initial}")
+        return name
+
+    def let(self, value: Expr) -> Expr:
+        if isinstance(value, int) or value.isidentifier():
+            return value
+        for block in self._blocks:
+            if value in block.known:
+                return block.known[value]
+        name = self.block.known[value] = self.variable(value)
+        return name
+
+    def require(self, condition: str, otherwise: Status) -> None:
+        line = f"if not ({condition}): return {otherwise.value}"
+        if not any(line in block.known for block in self._blocks):
+            self.block.known[line] = ""
+            self.emit(line)
+
+    def same(self, a: Expr, b: Expr) -> Expr:
+        """Requires two lengths to be equal, and returns the better known of them."""
+        if a != b:
+            if isinstance(a, int) and isinstance(b, int):
+                raise Declined(f"lengths {a} and {b} should be equal")
+            self.require(f"{a} == {b}", Status.SHAPE)
+        return b if isinstance(b, int) else a
+
+    def positive(self, length: Expr) -> None:
+        if not isinstance(length, int) or length <= 0:
+            self.require(f"{length} > 0", Status.SHAPE)
+
+    def bounded(self, dims: Index) -> tuple[Expr, ...]:
+        """Admits a shape that came from data."""
+        dims = tuple(self.let(dim) for dim in dims)
+        for dim in dims:
+            if not isinstance(dim, int) or dim < 0:
+                self.require(f"{dim} >= 0", Status.SHAPE)
+        # An empty axis must not hide how long the others are.
+        lengths = [max(dim, 1) if isinstance(dim, int) else f"larger({dim}, 1)" for dim in dims]
+        if not isinstance(size := product(lengths), int) or size > MAX_ELEMENTS:
+            self.require(f"{volume(lengths)} <= {MAX_ELEMENTS}", Status.TOO_LARGE)
+        return dims
+
+    def allocate(self, dtype: DType, dims: Index) -> Expr:
+        """Memory that lasts to the end of the next iteration, or for good in the prologue."""
+        address, sizes = self.block.top, (*dims, dtype.itemsize)
+        self.require(f"{volume(sizes)} <= limit - {address}", Status.ARENA_FULL)
+        self.block.top = self.variable(f"({address} + {plus(product(sizes), ALIGNMENT - 1)}) & -{ALIGNMENT}")
+        self.allocated.add(address)
+        return address
+
+    @contextmanager
+    def hoisted(self, wanted: bool = True) -> Iterator[None]:
+        """Sends what is written meanwhile to the prologue, which runs once for a chunk."""
+        blocks = self._blocks
+        if wanted:
+            self._blocks = [self.prologue]
+        yield
+        self._blocks = blocks
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[Block]:
+        self._blocks.append(block)
+        yield block
+        self._blocks.pop()
+
+    def attach(self, header: str, block: Block) -> None:
+        self.emit(header)
+        self.block.lines.extend(f"    {line}" for line in block.lines or ["pass"])
+
+    @contextmanager
+    def nested(self, header: str) -> Iterator[None]:
+        with self.inside(Block(self.block.top)) as block:
+            yield
+        self.attach(header, block)
+
+    def each(self, dims: Index, visit: Callable[[Index], None], outer: Index = ()) -> None:
+        """Writes loops over every index of a shape, with `visit` writing what is done there."""
+        if not dims:
+            visit(outer)
+        elif dims[0] == 1:
+            self.each(dims[1:], visit, (*outer, 0))
+        elif len(dims) == 1:
+            self._innermost(dims[0], lambda i: visit((*outer, i)))
+        else:
+            i = self.name()
+            with self.nested(f"for {i} in range({dims[0]}):"):
+                self.each(dims[1:], visit, (*outer, i))
+
+    def stretch(self, i: Expr, dim: Expr, full: Expr, *, last_axis: bool) -> Expr:
+        """The index into an axis of length `dim` that is broadcast to length `full`."""
+        if dim == 1 or i == 0:
+            return 0
+        if dim == full or isinstance(dim, int):
+            return i
+        if last_axis and self._assumed is not None:
+            self._assumed.append(f"({dim} == {full})")
+            return i
+        return f"({i} * ({dim} != 1))"
+
+    def _innermost(self, length: Expr, visit: Callable[[Expr], None]) -> None:
+        # A stride that may be 0 or 1 defeats the vectoriser, so the usual case gets a loop of its own.
+        assumed: list[str] = []
+        usual = self._loop(length, visit, assumed)
+        if not assumed:
+            self.block.lines.extend(usual.lines)
+            return
+        self.attach(f"if {' & '.join(dict.fromkeys(assumed))}:", usual)
+        self.attach("else:", self._loop(length, visit, None))
+
+    def _loop(self, length: Expr, visit: Callable[[Expr], None], assumed: list[str] | None) -> Block:
+        i, enclosing, self._assumed = self.name(), self._assumed, assumed
+        with self.inside(Block(self.block.top)) as block, self.nested(f"for {i} in range({length}):"):
+            visit(i)
+        self._assumed = enclosing
+        return block

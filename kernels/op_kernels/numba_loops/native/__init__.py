@@ -1,0 +1,1 @@
+"""Everything that imports numba: the compiler's driver, and the functions that generated code calls."""

@@ -1,0 +1,88 @@
+"""One ONNX node as an op's translator sees it, and the table of translators."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from op_kernels.numba_loops.code import Code, Expr
+from op_kernels.numba_loops.tensors import INT64, Tensor
+from op_kernels.numba_loops.translation import Declined
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Node:
+    code: Code
+    op: str
+    version: int  # the opset in which the op's definition last changed
+    inputs: Sequence[Tensor | None]
+    attributes: dict[str, Any]  # with the schema's defaults
+    outputs: int
+
+    def __getitem__(self, position: int) -> Tensor:
+        tensor = self.optional(position)
+        if tensor is None:
+            raise Declined(f"input {position} is missing")
+        return tensor
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [self[position] for position in range(len(self.inputs))]
+
+    def optional(self, position: int) -> Tensor | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def integers(self, position: int, attribute: str) -> list[Expr] | None:
+        """A list that is an input in newer opsets and an attribute in older ones."""
+        tensor = self.optional(position)
+        if tensor is None:
+            return self.attributes.get(attribute)
+        if tensor.rank != 1:
+            raise Declined(f"`{attribute}` is not a vector")
+        return [self.as_int64(tensor, item) for item in tensor.items()]
+
+    def constants(self, position: int, attribute: str) -> list[int] | None:
+        values = self.integers(position, attribute)
+        return None if values is None else [known(value, attribute) for value in values]
+
+    def axis(self, rank: int) -> int:
+        return normalise_axes([self.attributes["axis"]], rank)[0]
+
+    def choice(self, attribute: str, options: Mapping[bytes, T]) -> T:
+        """Looks a string attribute up, so that the string itself never reaches the source."""
+        value = self.attributes.get(attribute, b"none")
+        if value not in options:
+            raise Declined(f"{attribute}={value!r} is not supported")
+        return options[value]
+
+    def as_int64(self, tensor: Tensor, item: Expr) -> Expr:
+        return item if tensor.dtype == INT64 else self.code.let(f"int64({item})")
+
+
+Translator = Callable[[Node], Tensor | Sequence[Tensor]]
+OPS: dict[str, Translator] = {}
+
+
+def translates(*ops: str) -> Callable[[Translator], Translator]:
+    def register(translator: Translator) -> Translator:
+        OPS.update(dict.fromkeys(ops, translator))
+        return translator
+
+    return register
+
+
+def known(value: Expr, what: str) -> int:
+    if not isinstance(value, int):
+        raise Declined(f"`{what}` is not an int64 constant")
+    return value
+
+
+def normalise_axes(axes: Sequence[int], rank: int) -> list[int]:
+    if not all(-rank <= axis < rank for axis in axes) or len({axis % rank for axis in axes}) < len(axes):
+        raise Declined(f"axes {list(axes)} do not fit rank {rank}")
+    return [axis % rank for axis in axes]
+
+
+def replaced(values: Sequence[Expr], axis: int, *new: Expr) -> tuple[Expr, ...]:
+    return (*values[:axis], *new, *values[axis + 1 :])
