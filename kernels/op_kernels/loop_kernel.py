@@ -1,0 +1,147 @@
+"""The ops of an ONNX loop: one that runs a chunk of its iterations, and those that join what it emitted.
+
+Invariant: one call takes about `SLICE` seconds, or one iteration if that is longer. The program loops over
+the calls, so a run can be cancelled, and other runs get their turn.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from op_kernels import background
+from op_kernels.backend import Backend, Built, Declined
+from op_kernels.build import Shared, build
+from op_kernels.identity import Array
+from op_kernels.region_kernel import KernelError, Region
+from op_kernels.value_type import Type
+
+SLICE = 0.01
+HOT = 0.02  # seconds spent in a loop before compiling it seems worth a core
+_GROWTH = 16
+_REMEMBERED = 64
+_TRIALS = 3  # chunks that the compiled loop gets to show its speed
+
+Shapes = tuple[tuple[int, ...] | None, ...]
+
+
+@dataclass
+class _Pace:
+    """What is known about this loop on inputs of one set of shapes. Times are the best seen, per iteration."""
+
+    size: int = 0
+    base: float = np.inf
+    compiled: float = np.inf
+    trials: int = _TRIALS
+
+    def favours_compiled(self) -> bool:
+        return self.trials > 0 or self.compiled < self.base
+
+
+class LoopKernel:
+    def __init__(self, region: Region, backend: Backend, compiler: Backend | None) -> None:
+        self._region, self._compiler = region, compiler
+        self._base = build(backend, region.descriptor, region.constants)
+        self._compiled: dict[tuple[int, ...], Shared | None] = {}  # by the inputs' ranks; None until built
+        self._paces: dict[Shapes, _Pace] = {}
+        self._spent = 0.0
+
+    def __call__(self, start: int, size: int, limit: int, *inputs: Any) -> tuple[Any, ...]:
+        """Returns (next start, next size, whether to go on, *carried, *emitted). A run begins with size 0."""
+        arguments = self._region.complete(inputs, first=1) if self._region.defaults else inputs
+        shapes = tuple([getattr(argument, "shape", None) for argument in arguments])
+        pace = self._pace(shapes)
+        size = pace.size or size or 1  # state that grows has new shapes each time
+        began = perf_counter()
+        stop, again, *results = self._run(start, min(start + size, limit), arguments, shapes, pace)
+        seconds = perf_counter() - began
+        self._spent += seconds
+        pace.size = max(1, min(max(size, (stop - start) * _GROWTH), int((stop - start) * SLICE / max(seconds, 1e-7))))
+        return stop, pace.size, again and stop < limit, *results
+
+    def _pace(self, shapes: Shapes) -> _Pace:
+        if shapes not in self._paces:
+            if len(self._paces) >= _REMEMBERED:
+                del self._paces[next(iter(self._paces))]
+            self._paces[shapes] = _Pace()
+        return self._paces[shapes]
+
+    def _run(self, start: int, stop: int, arguments: Sequence[Any], shapes: Shapes, pace: _Pace) -> Sequence[Any]:
+        compiled = self._compiled_for(shapes) if pace.favours_compiled() else None
+        if compiled is not None:
+            try:
+                results, seconds = _timed(compiled.run, start, stop, arguments)
+                pace.compiled, pace.trials = min(pace.compiled, seconds), pace.trials - 1
+                return results
+            except Declined:
+                pass  # the base back end gives the result, or the error
+        try:
+            results, seconds = _timed(self._base.run, start, stop, arguments)
+        except Exception as error:
+            raise self._region.failure(error) from error
+        pace.base = min(pace.base, seconds)
+        if compiled is not None:  # the input was good, so it would be declined again
+            pace.compiled, pace.trials = np.inf, 0
+        return results
+
+    def _compiled_for(self, shapes: Shapes) -> Shared | None:
+        if self._compiler is None or self._spent < HOT:
+            return None
+        ranks = tuple([len(shape or ()) for shape in shapes])
+        if ranks not in self._compiled:
+            self._compiled[ranks] = None
+            background.submit(self._compile, self._compiler, ranks)
+        return self._compiled[ranks]
+
+    def _compile(self, compiler: Backend, ranks: tuple[int, ...]) -> None:
+        descriptor = self._region.descriptor
+        inputs = [
+            replace(port, type=Type(port.type.dtype, (None,) * rank))
+            for port, rank in zip(descriptor.inputs, (0, *ranks), strict=True)
+        ]
+        self._compiled[ranks] = build(compiler, replace(descriptor, inputs=tuple(inputs)), self._region.constants)
+
+
+def _timed(chunk: Built, start: int, stop: int, arguments: Sequence[Any]) -> tuple[Sequence[Any], float]:
+    began = perf_counter()
+    results = chunk(start, stop, *arguments)
+    return results, (perf_counter() - began) / (results[0] - start)
+
+
+class Stack:
+    """Joins what a loop emitted into a tensor. If `chunked`, each part is a stack already."""
+
+    def __init__(self, name: str, dtype: np.dtype[Any], chunked: bool, axis: int, reverse: bool) -> None:
+        self._name, self._dtype, self._chunked, self._axis, self._reverse = name, dtype, chunked, axis, reverse
+
+    def __call__(self, parts: list[Array], item_shape: tuple[int, ...], length: int = 0) -> Array:
+        """`item_shape` is used if there are no parts. Zeros fill the result up to `length`."""
+        stacked = self._join(parts) if parts else np.empty((0, *item_shape), self._dtype)
+        if self._reverse:
+            stacked = stacked[::-1]
+        if length > len(stacked):
+            padding = np.full((length - len(stacked), *stacked.shape[1:]), "" if self._dtype.kind == "O" else 0)
+            stacked = np.concatenate([stacked, padding.astype(stacked.dtype)])
+        # With no parts the rank may be unknown, and then any axis is too high.
+        return np.moveaxis(stacked, 0, self._axis) if self._axis and (parts or item_shape) else stacked
+
+    def _join(self, parts: list[Array]) -> Array:
+        try:
+            return np.concatenate(parts) if self._chunked else np.stack(parts)
+        except ValueError:
+            shapes = sorted({part.shape[self._chunked :] for part in parts})
+            raise KernelError(f"loop output {self._name!r} changes shape between iterations: {shapes}") from None
+
+
+class Extend:
+    """Joins what a loop appended to a sequence. If `chunked`, each part is a list."""
+
+    def __init__(self, chunked: bool) -> None:
+        self._chunked = chunked
+
+    def __call__(self, parts: list[Any], before: Sequence[Array] = ()) -> list[Array]:
+        return [*before, *(item for part in parts for item in part)] if self._chunked else [*before, *parts]

@@ -1,0 +1,117 @@
+"""Rewrites of a model's steps that keep its results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from op_kernels.onnx_front.tree import (
+    Branch,
+    Carried,
+    Emitted,
+    Extent,
+    Loop,
+    Model,
+    Node,
+    Step,
+    Value,
+    add_node,
+    free,
+    makes,
+    nodes,
+    reads,
+    walk,
+)
+
+
+def prune(steps: list[Step], results: Iterable[Value]) -> None:
+    """Drops what no result depends on."""
+    live, kept = set(results), []
+    for step in reversed(steps):
+        if live.isdisjoint(makes(step)):
+            continue
+        if isinstance(step, Branch):
+            for arm in step.arms:
+                arm.results = [value for value, output in zip(arm.results, step.outputs, strict=True) if output in live]
+                prune(arm.steps, arm.results)
+            step.outputs = [output for output in step.outputs if output in live]
+        elif isinstance(step, Loop):
+            step.emitted = [emitted for emitted in step.emitted if emitted.whole in live]
+            prune(step.steps, step.results)
+        live.update(reads(step))
+        kept.append(step)
+    steps[:] = reversed(kept)
+
+
+def emit_appends(model: Model) -> None:
+    """A carried sequence that a loop only appends to is emitted instead, so no iteration handles all of it."""
+    empty = {output for node in nodes(model.steps) if _is(node, "SequenceEmpty") for output in node.outputs}
+    for loop in [step for step in walk(model.steps) if isinstance(step, Loop)]:
+        for carried in list(loop.carried):
+            if (append := _sole_append(loop, carried)) is not None:
+                before = None if carried.initial in empty else carried.initial
+                loop.steps.remove(append)
+                loop.carried.remove(carried)
+                loop.emitted.append(Emitted(reads(append)[1], carried.final, listed=True, before=before))
+
+
+def _sole_append(loop: Loop, carried: Carried) -> Node | None:
+    append = next((step for step in loop.steps if carried.next in makes(step)), None)
+    if not isinstance(append, Node) or not _is(append, "SequenceInsert"):
+        return None
+    if len(reads(append)) != 2 or append.inputs[0] is not carried.current:
+        return None
+    others = [*free(step for step in loop.steps if step is not append), *loop.results]
+    return append if carried.current not in others and others.count(carried.next) == 1 else None
+
+
+def _is(node: Node, op_type: str) -> bool:
+    return (node.domain, node.op_type) == ("", op_type)
+
+
+def materialise(model: Model) -> None:
+    """Data lives only in kernels, so where the program itself needs a constant or a default, a node gives it."""
+    _materialise_block(model.steps)
+    model.outputs = [_computed(value, model.steps) for value in model.outputs]
+
+
+def _materialise_block(steps: list[Step]) -> None:
+    old, steps[:] = list(steps), []
+    for step in old:
+        if isinstance(step, Branch):
+            step.condition = _computed(step.condition, steps)
+            for arm in step.arms:
+                _materialise_block(arm.steps)
+                arm.results = [_computed(value, arm.steps) for value in arm.results]
+        elif isinstance(step, Loop):
+            _materialise_header(step, steps)
+            _materialise_body(step)
+        steps.append(step)
+
+
+def _materialise_header(loop: Loop, steps: list[Step]) -> None:
+    def unless_literal(value: Value) -> Value:
+        return value if value.is_constant else _computed(value, steps)
+
+    loop.limit = loop.limit and unless_literal(loop.limit)
+    loop.condition = loop.condition and _computed(loop.condition, steps)
+    loop.extents = [Extent(unless_literal(extent.value), extent.axis) for extent in loop.extents]
+    for carried in loop.carried:
+        carried.initial = _computed(carried.initial, steps)
+
+
+def _materialise_body(loop: Loop) -> None:
+    _materialise_block(loop.steps)
+    loop.again = loop.again and _computed(loop.again, loop.steps)
+    idle = next(nodes(loop.steps), None) is None  # a loop that calls no op could not be cancelled
+    for carried in loop.carried:
+        carried.next = _computed(carried.next, loop.steps, always=idle)
+    for emitted in loop.emitted:
+        emitted.item = _computed(emitted.item, loop.steps, always=idle)
+
+
+def _computed(value: Value, steps: list[Step], always: bool = False) -> Value:
+    if value.data is None and not always:
+        return value
+    copy = add_node(steps, "Identity", value, name=value.name)
+    copy.declared = value.declared
+    return copy

@@ -1,0 +1,144 @@
+"""Groups steps into kernels that are as large as their places and back ends allow."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from op_kernels.backend import Backend, Choice, ask
+from op_kernels.loop_kernel import Extend, LoopKernel, Stack
+from op_kernels.onnx_front.describe import describe, describe_loop
+from op_kernels.onnx_front.tree import Branch, Emitted, Loop, Node, Step, Value, makes, nodes, reads, walk
+from op_kernels.region_kernel import Region, RegionKernel
+from op_kernels.value_type import numpy_dtype
+
+# A heavier iteration dwarfs the cost of a call, and would pay for copying its state in and out of a chunk.
+_CHUNKED_UP_TO_BYTES = 2**24
+
+
+@dataclass(frozen=True)
+class Backends:
+    for_nodes: Sequence[Backend]  # in order of preference
+    base: Backend  # the one that may be given branches and chunks of loops
+    compiler: Backend  # takes over hot chunks
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A class op that is yet to be made."""
+
+    role: str
+    target: type
+    arguments: tuple[Any, ...]
+    place: int
+    describe: partial[dict[str, Any]] | None = None
+
+
+@dataclass(frozen=True)
+class Group:
+    steps: list[Step]
+    place: int
+    backend: Backend
+
+
+class Regions:
+    def __init__(self, opsets: Mapping[str, int], backends: Backends, fuse: bool) -> None:
+        self._opsets, self._backends, self._fuse = opsets, backends, fuse
+
+    def schedule(self, steps: Sequence[Step], alone: Sequence[Step] = ()) -> list[Group | Step]:
+        """Groups in running order, among the steps that the program runs itself. Those include `alone`."""
+        homes = {step: None if step in alone else self._home(step) for step in steps}
+        needs = {step: reads(step) for step in steps}
+        pending = list(steps)
+        order: list[Group | Step] = []
+        while pending:
+            home = homes[pending[0]]
+            if home is None:
+                order.append(pending.pop(0))
+                continue
+            taken, left, late = [], [], set[Value]()
+            for step in pending:
+                if homes[step] == home and late.isdisjoint(needs[step]):
+                    taken.append(step)
+                else:
+                    left.append(step)
+                    late.update(makes(step))
+            order += self._groups(taken, *home[:2])
+            pending = left
+        return order
+
+    def kernel(self, group: Group, outputs: Sequence[Value]) -> Kernel:
+        region = describe(group.steps, outputs, self._opsets)
+        first = group.steps[0]
+        choice = first.choice if isinstance(first, Node) else Choice(group.backend)
+        assert choice is not None
+        report = partial(self._report, region, choice)
+        return Kernel("region", RegionKernel, (region, choice), group.place, report)
+
+    def chunked(self, loop: Loop) -> Kernel | None:
+        """The kernel that runs this loop's iterations in chunks, if it may have one."""
+        place, base, compiler = self._base_place(loop.steps), self._backends.base, self._backends.compiler
+        if place is None:
+            return None
+        region = describe_loop(loop, self._opsets)
+        if region.weight_bytes > _CHUNKED_UP_TO_BYTES or isinstance(ask(base, region.descriptor), str):
+            return None
+        compiles = isinstance(ask(compiler, region.descriptor), Choice)
+        report = partial(self._report, region, Choice(compiler if compiles else base))
+        return Kernel("loop", LoopKernel, (region, base, compiler if compiles else None), place, report)
+
+    def joiner(self, loop: Loop, emitted: Emitted, chunked: bool) -> Kernel:
+        """The kernel that makes one value of what a loop emitted, at the place that has the items."""
+        makers = [step for step in loop.steps if emitted.item in makes(step)] or loop.steps
+        place = [node.place for node in nodes(makers)][-1:] or [0]
+        if emitted.listed:
+            return Kernel("extend", Extend, (chunked,), place[0])
+        name = emitted.item.type.dtype
+        dtype = numpy_dtype(name) if name else np.dtype(np.float32)
+        return Kernel("stack", Stack, (emitted.whole.name, dtype, chunked, emitted.axis, emitted.reverse), place[0])
+
+    def _home(self, step: Step) -> tuple[int, Backend, Step | None] | None:
+        """Steps with equal homes may share a kernel."""
+        if isinstance(step, Node):
+            assert step.choice is not None
+            return step.place, step.choice.backend, step if step.choice.casts else None
+        if isinstance(step, Branch) and (place := self._base_place([step])) is not None:
+            return (place, self._backends.base, None) if self._accepts(self._backends.base, [step]) else None
+        return None
+
+    def _base_place(self, steps: Sequence[Step]) -> int | None:
+        """The one place at which the base back end may run all these steps."""
+        plain = Choice(self._backends.base)
+        if not self._fuse or any(isinstance(step, Loop) for step in walk(steps)):
+            return None
+        places = {node.place if node.choice == plain else None for node in nodes(steps)}
+        return places.pop() if len(places) == 1 else None
+
+    def _groups(self, steps: list[Step], place: int, backend: Backend) -> list[Group]:
+        if len(steps) == 1 or self._accepts(backend, steps):
+            return [Group(steps, place, backend)]
+        return [Group([step], place, backend) for step in steps]
+
+    def _accepts(self, backend: Backend, steps: Sequence[Step]) -> bool:
+        outputs = [value for step in steps for value in makes(step)]
+        return isinstance(ask(backend, describe(steps, outputs, self._opsets).descriptor), Choice)
+
+    def _report(self, region: Region, choice: Choice) -> dict[str, Any]:
+        declined = {}
+        for other in (*self._backends.for_nodes, self._backends.compiler):
+            if other is not choice.backend:
+                answer = ask(other, region.descriptor)
+                declined[other.name] = answer if isinstance(answer, str) else f"{choice.backend.name} is preferred"
+        if choice.backend is self._backends.compiler:
+            declined[self._backends.base.name] = "runs it until it is hot and compiled, and wherever that is slower"
+        return {
+            "backend": choice.backend.name,
+            "declined": declined,
+            "casts": dict(choice.casts),
+            "weight_bytes": region.weight_bytes,
+            "descriptor": choice.adapt(region.descriptor).to_json(),
+        }

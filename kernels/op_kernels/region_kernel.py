@@ -1,0 +1,81 @@
+"""The op that runs a region of an ONNX model. It is constructed on its actor, with only its own weights."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from op_kernels.backend import Choice
+from op_kernels.build import build
+from op_kernels.descriptor import Descriptor
+from op_kernels.identity import Array, cast
+from op_kernels.value_type import dtype_name, numpy_dtype
+
+
+class KernelError(RuntimeError):
+    """An ONNX op failed on the values that it was given."""
+
+
+@dataclass(frozen=True)
+class Region:
+    descriptor: Descriptor
+    constants: tuple[Array, ...]
+    defaults: Mapping[int, Array]  # by position, for the inputs that callers may leave out
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(array.nbytes for array in (*self.constants, *self.defaults.values()))
+
+    def complete(self, arguments: Sequence[Any], first: int = 0) -> list[Any]:
+        """Fills in the defaults. `arguments` are the inputs from `first` on."""
+        return [self.defaults.get(k) if given is None else given for k, given in enumerate(arguments, first)]
+
+    def failure(self, error: Exception) -> KernelError:
+        """Equal kernels are shared, so a back end knows ops only by id. This puts the model's names back."""
+        ops = {op.id: op for op in self.descriptor.all_ops()}
+        named = [ops[id] for id in re.findall(r"Name:'(\w+)'", str(error)) if id in ops]
+        cause = str(error).rpartition("Status Message: ")[2].strip()
+        if not named and len(ops) > 1:
+            return KernelError(f"ONNX region failed: {cause}")
+        op = named[-1] if named else self.descriptor.ops[0]
+        return KernelError(f"ONNX node {op.name!r} ({op.type}) failed: {cause}")
+
+
+class RegionKernel:
+    def __init__(self, region: Region, choice: Choice) -> None:
+        self._region = region
+        self._inward = _converter(choice.casts, choice.layout)
+        dtypes = [port.type.dtype or "" for port in region.descriptor.outputs]
+        self._outward = [_converter({choice.casts.get(dtype, ""): dtype}, "C") for dtype in dtypes]
+        self._converts = bool(choice.casts) or choice.layout != "C"
+        constants = [self._inward(array) for array in region.constants] if self._converts else region.constants
+        self._built = build(choice.backend, choice.adapt(region.descriptor), constants)
+
+    def __call__(self, *inputs: Any) -> Any:
+        arguments: Sequence[Any] = self._region.complete(inputs) if self._region.defaults else inputs
+        try:
+            results = self._run_converted(arguments) if self._converts else self._built.run(*arguments)
+        except Exception as error:
+            raise self._region.failure(error) from error
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _run_converted(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        results = self._built.run(*map(self._inward, arguments))
+        return [convert(result) for convert, result in zip(self._outward, results, strict=True)]
+
+
+def _converter(casts: Mapping[str, str], layout: str) -> Callable[[Any], Any]:
+    def convert(value: Any) -> Any:
+        if isinstance(value, list):
+            return [convert(item) for item in value]
+        if not isinstance(value, np.ndarray | np.generic):
+            return value
+        wanted = casts.get(dtype_name(value.dtype))
+        array = cast(np.asarray(value), numpy_dtype(wanted) if wanted else value.dtype)
+        return array if layout == "C" else np.asarray(array, order="F")
+
+    return convert
