@@ -187,7 +187,8 @@ def test_carried_values_swap_grow_and_outlive_branches():
         "again, b2, a2, n2, m2, longer, kept2",
         """a2 = Identity(a) b2 = Identity(b) m2 = Identity(m) n2 = Identity(n) longer = Concat<axis=0>(log, a)
         rest = Mod(i, {5}s) is_due = Equal(rest, {0}s)
-        kept2 = If(is_due) <then_branch = t () => (x) { x = Neg(longer) }, else_branch = e () => (y) { y = Identity(kept) }>""",
+        kept2 = If(is_due) <then_branch = t () => (x) { x = Neg(longer) },
+                            else_branch = e () => (y) { y = Identity(kept) }>""",
     )
     values = floats(300), floats(2), np.array(1), np.array(2), floats(0), floats(4)
     loop = Loop(body, *values, carried=6)
@@ -216,6 +217,19 @@ def test_a_scan_output_must_keep_its_shape():
     loop = Loop(body, floats(3))
     loop.agrees(floats(3), start=3, stop=6)
     loop.declines("shape", floats(3), stop=2)
+
+
+def test_a_squeeze_written_as_a_branch_is_assumed_to_happen():
+    body = parse(
+        "x",
+        "again, y",
+        """rows = Shape<end=1>(x) is_one = Equal(rows, {1})
+        y = If(is_one) <then_branch = t () => (a) { a = Squeeze(x, {0}) },
+                        else_branch = e () => (b) { b = Identity(x) }>""",
+    )
+    loop = Loop(body, floats(1, 3))
+    loop.agrees(floats(1, 3))
+    loop.declines("shape", floats(2, 3))
 
 
 def test_a_recurrent_cell():

@@ -68,14 +68,18 @@ class Chunk:
             report = arena[: translation.report_cells].tolist()
             if status == Status.DONE:
                 end = report[NEXT_ITERATION_CELL]
+                self._row_sizes = self._reported_sizes(report)
                 carried = self._carried(arena, report, arrays)
                 return end, bool(report[CONDITION_CELL]), carried, self._stacked(stacks, report, end - start)
             if status == Status.ARENA_FULL:
                 cells = self._arena_cells = _within_limit(cells * 4)
             elif status == Status.STACKS_FULL:
-                sizes = self._row_sizes = [_within_limit(math.prod(out.shape(report))) for out in translation.stacked]
+                sizes = self._reported_sizes(report)
             else:
                 raise Declined(REASONS[Status(status)])
+
+    def _reported_sizes(self, report: list[int]) -> list[int]:
+        return [_within_limit(math.prod(out.shape(report))) for out in self._translation.stacked]
 
     def _carried(self, arena: Array, report: list[int], arrays: list[Array]) -> list[Array]:
         return [

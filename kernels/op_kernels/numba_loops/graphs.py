@@ -22,7 +22,7 @@ from op_kernels.numba_loops.tensors import (
     only_element,
     stored,
 )
-from op_kernels.numba_loops.translation import Declined
+from op_kernels.numba_loops.translation import Declined, Status
 
 OLDEST_OPSET = 7  # the first with NumPy's broadcasting
 NEWEST_DEFINITION = 28  # an op redefined after this opset may mean something else
@@ -87,15 +87,17 @@ def _require_plain_tensors(graph: onnx.GraphProto) -> None:
 def _schema(node: onnx.NodeProto, opset: int) -> onnx.defs.OpSchema:
     if not onnx.defs.has(node.op_type, opset):
         raise Declined(f"{node.op_type} is not in opset {opset}")
-    schema, given = onnx.defs.get_schema(node.op_type, opset), {a.name: a.type for a in node.attribute}
-    allowed = {name: attribute.type.value for name, attribute in schema.attributes.items()}
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    given = {attribute.name: attribute.type for attribute in node.attribute}
+    declared: dict[str, Any] = schema.attributes
+    allowed = {name: int(attribute.type) for name, attribute in declared.items()}
     if schema.since_version > NEWEST_DEFINITION:
         raise Declined(f"{node.op_type} as defined in opset {schema.since_version} is not supported")
     if not (
         schema.min_input <= len(node.input) <= schema.max_input
         and schema.min_output <= len(node.output) <= schema.max_output
         and given.items() <= allowed.items()
-        and all(name in given for name, attribute in schema.attributes.items() if attribute.required)
+        and all(name in given for name, attribute in declared.items() if attribute.required)
     ):
         raise Declined(f"a {node.op_type} node does not follow its schema")
     return schema
@@ -170,6 +172,12 @@ class Walker:
             with code.inside(block):
                 arms.append(self.walk(node.attributes[attribute], scope, in_branch=True))
         code.same(len(arms[0]), len(arms[1]))
+        if any(first.rank != second.rank for first, second in zip(*arms, strict=True)):
+            # This is how torch exports `squeeze`, and the axis nearly always has length 1.
+            code.require(str(condition), Status.SHAPE)
+            code.block.lines.extend(blocks[0].lines)
+            code.block.top = blocks[0].top
+            return arms[0]
         results = [_merge(code, blocks, pair) for pair in zip(*arms, strict=True)]
         code.block.top = _join(code, blocks, [block.top for block in blocks])
         code.attach(f"if {condition}:", blocks[0])
@@ -180,8 +188,8 @@ class Walker:
 def _merge(code: Code, blocks: Sequence[Block], pair: Sequence[Tensor]) -> Tensor:
     """One tensor that stands for whichever of the arms' results was made."""
     first, second = pair
-    if (first.dtype, first.rank) != (second.dtype, second.rank):
-        raise Declined("the branches give different dtypes or ranks")
+    if first.dtype != second.dtype:
+        raise Declined("the branches give different dtypes")
     as_items = first.dims == second.dims and fits_in_registers(first.dtype, first.dims)
     parts: list[Sequence[Expr]] = []
     for block, tensor in zip(blocks, pair, strict=True):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from op_kernels.numba_loops.code import Code, Expr
-from op_kernels.numba_loops.tensors import INT64, Tensor
+from op_kernels.numba_loops.tensors import Tensor, as_int64, only_element
 from op_kernels.numba_loops.translation import Declined
 
 T = TypeVar("T")
@@ -40,11 +40,14 @@ class Node:
             return self.attributes.get(attribute)
         if tensor.rank != 1:
             raise Declined(f"`{attribute}` is not a vector")
-        return [self.as_int64(tensor, item) for item in tensor.items()]
+        return as_int64(self.code, tensor).items()
 
     def constants(self, position: int, attribute: str) -> list[int] | None:
         values = self.integers(position, attribute)
         return None if values is None else [known(value, attribute) for value in values]
+
+    def integer(self, position: int) -> Expr:
+        return only_element(self.code, as_int64(self.code, self[position]))
 
     def axis(self, rank: int) -> int:
         return normalise_axes([self.attributes["axis"]], rank)[0]
@@ -55,9 +58,6 @@ class Node:
         if value not in options:
             raise Declined(f"{attribute}={value!r} is not supported")
         return options[value]
-
-    def as_int64(self, tensor: Tensor, item: Expr) -> Expr:
-        return item if tensor.dtype == INT64 else self.code.let(f"int64({item})")
 
 
 Translator = Callable[[Node], Tensor | Sequence[Tensor]]
@@ -74,7 +74,7 @@ def translates(*ops: str) -> Callable[[Translator], Translator]:
 
 def known(value: Expr, what: str) -> int:
     if not isinstance(value, int):
-        raise Declined(f"`{what}` is not an int64 constant")
+        raise Declined(f"`{what}` is not a constant")
     return value
 
 

@@ -28,6 +28,7 @@ class Tensor:
     address: Expr | None = None  # set if the elements lie in memory in C order
     computed: bool = False  # reading an element does arithmetic
     invariant: bool = False  # the same in every iteration, and available in the prologue
+    value: Array | None = None  # set for a constant
 
     @property
     def rank(self) -> int:
@@ -100,7 +101,15 @@ def constant(code: Code, value: Array) -> Tensor:
         with code.hoisted():
             tensor = stored(code, dtype, value.shape, code.let(f"address(constant{len(code.constants)})"))
         code.constants.append(np.array(value, order="C"))
-    return replace(tensor, invariant=True)
+    return replace(tensor, invariant=True, value=value)
+
+
+def as_int64(code: Code, indices: Tensor) -> Tensor:
+    if indices.dtype == INT64:
+        return indices
+    if indices.value is not None:
+        return constant(code, indices.value.astype(INT64))
+    return Tensor(INT64, indices.dims, lambda index: code.let(f"int64({indices.at(index)})"), computed=True)
 
 
 def view(source: Tensor, dims: Index, locate: Callable[[Index], Index], address: Expr | None = None) -> Tensor:
@@ -142,7 +151,7 @@ def address_of(code: Code, tensor: Tensor) -> Expr:
 
 def in_registers(code: Code, tensor: Tensor) -> Tensor:
     """Evaluates scalars and shape vectors on the spot, and leaves other tensors as they are."""
-    if not fits_in_registers(tensor.dtype, tensor.dims):
+    if tensor.value is not None or not fits_in_registers(tensor.dtype, tensor.dims):
         return tensor
     return listed(code, tensor.dtype, tensor.dims, [code.let(item) for item in tensor.items()])
 

@@ -15,11 +15,11 @@ import numba
 import numpy as np
 from numba import types
 
-from op_kernels.numba_loops.native import exponentials, matmul, primitives
+from op_kernels.numba_loops.native import maths, matmul, primitives
 from op_kernels.numba_loops.tensors import DTYPES, INT64, type_name
-from op_kernels.numba_loops.translation import FUNCTION, DType, Translation
+from op_kernels.numba_loops.translation import FUNCTION, Declined, DType, Translation
 
-_LIBRARY = (primitives, exponentials, matmul)
+_LIBRARY = (primitives, maths, matmul)
 _GLOBALS = {
     **{name: value for module in _LIBRARY for name, value in vars(module).items() if name[0] != "_"},
     **{type_name(dtype): numba.from_dtype(dtype) for dtype in DTYPES},
@@ -29,6 +29,8 @@ _GLOBALS = {
 
 
 def compile_loop(translation: Translation, cache_dir: Path | None) -> Callable[..., int]:
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        raise Declined("NUMBA_DISABLE_JIT is set")
     source, signature = translation.source, _signature(translation)
     digest = hashlib.sha256(f"{source}{signature}{_own_source()}".encode()).hexdigest()
     name = f"{FUNCTION}_{digest[:32]}"

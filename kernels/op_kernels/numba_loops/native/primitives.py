@@ -25,10 +25,16 @@ def element_pointer(builder: Any, element: Any, address: Any, position: Any) -> 
     return builder.gep(builder.inttoptr(address, element.as_pointer()), [position], inbounds=True)
 
 
-def _less(builder: Any, dtype: Any, a: Any, b: Any) -> Any:
+def _compare(builder: Any, dtype: Any, symbol: str, a: Any, b: Any) -> Any:
     if isinstance(dtype, types.Float):
-        return builder.fcmp_ordered("<", a, b)
-    return (builder.icmp_signed if getattr(dtype, "signed", False) else builder.icmp_unsigned)("<", a, b)
+        return builder.fcmp_ordered(symbol, a, b)
+    return (builder.icmp_signed if getattr(dtype, "signed", False) else builder.icmp_unsigned)(symbol, a, b)
+
+
+def _second_if(dtype: Any, symbol: str) -> Callable[..., Any]:
+    return lambda context, builder, signature, args: builder.select(
+        _compare(builder, dtype, symbol, *args), *args[::-1]
+    )
 
 
 @primitive
@@ -90,17 +96,31 @@ def pick(typing: Any, condition: Any, a: Any, b: Any) -> Typed:
 @primitive
 def larger(typing: Any, a: Any, b: Any) -> Typed:
     """C++'s `std::max`: a NaN survives only as the first operand."""
-    return a(a, a), lambda context, builder, signature, args: builder.select(_less(builder, a, *args), *args[::-1])
+    return a(a, a), _second_if(a, "<")
 
 
 @primitive
 def smaller(typing: Any, a: Any, b: Any) -> Typed:
     """C++'s `std::min`."""
+    return a(a, a), _second_if(a, ">")
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.select(_less(builder, a, *args[::-1]), *args[::-1])
 
-    return a(a, a), generate
+def _extreme(beats: str) -> Any:
+    """A step of a maximum or minimum over numbers that are not NaN, which may be vectorised."""
+
+    def step(typing: Any, best: Any, candidate: Any) -> Typed:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            if isinstance(best, types.Float):
+                flags = ("nnan", "nsz")
+                return builder.select(builder.fcmp_ordered(beats, *args, flags=flags), *args, flags=flags)
+            return builder.select(_compare(builder, best, beats, *args), *args)
+
+        return best(best, best), generate
+
+    return primitive(step)
+
+
+greatest, least = _extreme(">"), _extreme("<")
 
 
 @primitive

@@ -1,6 +1,6 @@
 """The ops' translators. Importing a module adds its ops to the table."""
 
 from op_kernels.numba_loops.node import OPS
-from op_kernels.numba_loops.ops import elementwise, indexing, linear, reductions, shapes
+from op_kernels.numba_loops.ops import elementwise, indexing, linear, ranking, reductions, shapes
 
-__all__ = ["OPS", "elementwise", "indexing", "linear", "reductions", "shapes"]
+__all__ = ["OPS", "elementwise", "indexing", "linear", "ranking", "reductions", "shapes"]

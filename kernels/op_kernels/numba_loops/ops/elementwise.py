@@ -51,7 +51,8 @@ def _either(text: str) -> Formula:
     return Formula(text, text)
 
 
-_LIBM = ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Log", "Sqrt", "Erf")
+_LIBM = ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Sqrt")
+_SOFTPLUS = "larger({0}, {zero}) + math.log1p(exp(-abs({0})))"
 
 FORMULAS = {
     "Add": _arithmetic("+"),
@@ -82,23 +83,26 @@ FORMULAS = {
     "BitwiseOr": Formula(integers="{T}({0} | {1})"),
     "BitwiseXor": Formula(integers="{T}({0} ^ {1})"),
     **{op: Formula(f"math.{op.lower()}({{0}})") for op in _LIBM},
+    "Erf": Formula("erf({0})"),
+    "Log": Formula("log({0})"),
     "Exp": Formula("exp({0})"),
     "Tanh": Formula("tanh({0})"),
     "Sigmoid": Formula("{one} / ({one} + exp(-{0}))"),
     "Relu": _either("larger({0}, {zero})"),
     "LeakyRelu": Formula("pick({0} >= {zero}, {0}, {alpha} * {0})"),
-    "PRelu": Formula("pick({0} > {zero}, {0}, {0} * {1})"),
+    "PRelu": Formula("pick({0} >= {zero}, {0}, {0} * {1})"),
     "ThresholdedRelu": Formula("pick({0} > {alpha}, {0}, {zero})"),
     "Elu": Formula("pick({0} >= {zero}, {0}, {alpha} * (exp({0}) - {one}))"),
     "Selu": Formula("{gamma} * pick({0} > {zero}, {0}, {alpha} * (exp({0}) - {one}))"),
-    "Softplus": Formula("larger({0}, {zero}) + math.log1p(exp(-abs({0})))"),
+    "Softplus": Formula(_SOFTPLUS),
+    "Mish": Formula(f"{{0}} * tanh({_SOFTPLUS})"),
     "Softsign": Formula("{0} / ({one} + abs({0}))"),
     "HardSigmoid": Formula("smaller(larger({0} * {alpha} + {beta}, {zero}), {one})"),
     "HardSwish": Formula("{0} * smaller(larger({0} * {T}(1 / 6) + {T}(0.5), {zero}), {one})"),
 }
 _SHIFTS = {b"LEFT": "{T}({0} << {1})", b"RIGHT": "{T}({0} >> {1})"}
 _GELU = {
-    b"none": "{T}(0.5) * {0} * ({one} + math.erf({0} * {T}(0.5 ** 0.5)))",
+    b"none": "{T}(0.5) * {0} * ({one} + erf({0} * {T}(0.5 ** 0.5)))",
     b"tanh": "{T}(0.5) * {0} * ({one} + tanh({T}((2 / math.pi) ** 0.5) * ({0} + {T}(0.044715) * {0} * {0} * {0})))",
 }
 
@@ -128,7 +132,10 @@ def guarded(code: Code, condition: str, operands: Sequence[Tensor], otherwise: S
     """Checks every element now: the result may be computed later, in part, or never."""
     operands = [evaluated(code, operand) for operand in operands]
     holds = compute(code, condition, operands, BOOL)
-    code.each(holds.dims, lambda index: code.require(str(holds.at(index)), otherwise))
+    # One test after the loop, since a loop with an exit is not vectorised.
+    so_far = code.variable("True")
+    code.each(holds.dims, lambda index: code.emit(f"{so_far} &= {holds.at(index)}"))
+    code.require(so_far, otherwise)
     return operands
 
 
@@ -224,6 +231,8 @@ def _shift(node: Node) -> Tensor:
 
 @translates("Gelu")
 def _gelu(node: Node) -> Tensor:
+    if node[0].dtype == FLOAT64:
+        raise Declined("onnxruntime uses float32 coefficients for float64")
     return compute(node.code, node.choice("approximate", _GELU), node.operands)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from op_kernels.numba_loops.code import Code, Expr, Index, minus, offset, plus, product, times
 from op_kernels.numba_loops.node import Node, known, normalise_axes, replaced, translates
-from op_kernels.numba_loops.ops.elementwise import apply, cast
-from op_kernels.numba_loops.tensors import INT64, Tensor, copied, evaluated, only_element, scalar, view, write
+from op_kernels.numba_loops.ops.elementwise import apply
+from op_kernels.numba_loops.tensors import INT64, Tensor, as_int64, copied, evaluated, only_element, scalar, view, write
 from op_kernels.numba_loops.translation import Declined, Status
 
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
@@ -26,7 +26,7 @@ def _clamp(code: Code, value: Expr, low: Expr, high: Expr) -> Expr:
 
 def _positions(code: Code, indices: Tensor, dim: Expr) -> Tensor:
     """Indices into an axis of length `dim`, checked and counted from its start."""
-    indices = evaluated(code, cast(code, indices, INT64))
+    indices = evaluated(code, as_int64(code, indices))
 
     def check(index: Index) -> None:
         i = indices.at(index)
@@ -79,7 +79,7 @@ def _slice_bounds(node: Node, position: int, attribute: str, count: int | None) 
         return node.integers(position, attribute) or []
     # The axes tell the length of bounds that come from outside the body.
     node.code.same(tensor.dims[0], count)
-    return [node.as_int64(tensor, tensor.at([k])) for k in range(count)]
+    return [as_int64(node.code, tensor).at([k]) for k in range(count)]
 
 
 @translates("Slice")

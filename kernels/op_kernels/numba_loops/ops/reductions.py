@@ -16,7 +16,6 @@ from op_kernels.numba_loops.tensors import (
     evaluated,
     in_memory,
     literal,
-    only_element,
     scalar,
     stored,
     write,
@@ -67,7 +66,7 @@ def _squares(code: Code, tensor: Tensor, axes: Sequence[int]) -> Tensor:
     return total(code, compute(code, "{0} * {0}", [tensor]), axes)
 
 
-def _ordered(code: Code, tensor: Tensor, axes: Sequence[int]) -> Tensor:
+def ordered(code: Code, tensor: Tensor, axes: Sequence[int]) -> Tensor:
     """What onnxruntime makes of a NaN among the candidates depends on where it lies."""
     _count(code, tensor, axes)
     if tensor.dtype.kind != "f":
@@ -76,17 +75,17 @@ def _ordered(code: Code, tensor: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _extreme(function: str, code: Code, tensor: Tensor, axes: Sequence[int]) -> Tensor:
-    tensor, dtype = _ordered(code, tensor, axes), tensor.dtype
+    tensor, dtype = ordered(code, tensor, axes), tensor.dtype
     limits = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else (-np.inf, np.inf)
     lowest, highest = (False, True) if dtype.kind == "b" else limits
-    initial = literal(dtype, lowest if function == "larger" else highest)
+    initial = literal(dtype, lowest if function == "greatest" else highest)
     return fold(code, tensor, axes, initial, f"{function}({{0}}, {{1}})")
 
 
 def _shifted(code: Code, tensor: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The tensor less its maximum, which is safe to exponentiate, and that maximum."""
     tensor = evaluated(code, tensor)
-    (peak,) = guarded(code, "abs({0}) < inf", [_extreme("larger", code, tensor, axes)], Status.VALUE)
+    (peak,) = guarded(code, "abs({0}) < inf", [_extreme("greatest", code, tensor, axes)], Status.VALUE)
     return apply(code, "Sub", tensor, peak), peak
 
 
@@ -107,8 +106,8 @@ REDUCERS: dict[str, Reducer] = {
     "ReduceSumSquare": _squares,
     "ReduceL1": lambda code, tensor, axes: total(code, apply(code, "Abs", tensor), axes),
     "ReduceL2": lambda code, tensor, axes: apply(code, "Sqrt", _squares(code, tensor, axes)),
-    "ReduceMax": partial(_extreme, "larger"),
-    "ReduceMin": partial(_extreme, "smaller"),
+    "ReduceMax": partial(_extreme, "greatest"),
+    "ReduceMin": partial(_extreme, "least"),
     "ReduceLogSum": _log_sum,
     "ReduceLogSumExp": _log_sum_exp,
 }
@@ -149,26 +148,6 @@ def _reduce(node: Node) -> Tensor:
     return result if node.attributes["keepdims"] else without_axes(result, axes)
 
 
-@translates("ArgMax", "ArgMin")
-def _arg_extreme(node: Node) -> Tensor:
-    code, axis = node.code, node.axis(node[0].rank)
-    tensor = _ordered(code, node[0], range(node[0].rank))
-    beats = (">" if node.op == "ArgMax" else "<") + ("=" if node.attributes.get("select_last_index") else "")
-
-    def at(index: Index) -> Expr:
-        best, winner = code.variable(tensor.at(replaced(index, axis, 0))), code.variable(0)
-
-        def visit(inner: Index) -> None:
-            element = tensor.at(replaced(index, axis, *inner))
-            code.emit(f"if {element} {beats} {best}: {best} = {element}; {winner} = {inner[0]}")
-
-        code.each([tensor.dims[axis]], visit)
-        return winner
-
-    result = evaluated(code, Tensor(INT64, replaced(tensor.dims, axis, 1), at, computed=True))
-    return result if node.attributes["keepdims"] else without_axes(result, [axis])
-
-
 @translates("Softmax", "LogSoftmax")
 def _softmax(node: Node) -> Tensor:
     code, axis = node.code, node.axis(node[0].rank)
@@ -202,7 +181,7 @@ def _layer_normalization(node: Node) -> Tensor:
 @translates("CumSum")
 def _cumulative_sum(node: Node) -> Tensor:
     code, tensor = node.code, in_memory(node.code, node[0])
-    (axis,) = normalise_axes([known(only_element(code, node[1]), "axis")], tensor.rank)
+    (axis,) = normalise_axes([known(node.integer(1), "axis")], tensor.rank)
     address, length = code.allocate(tensor.dtype, tensor.dims), tensor.dims[axis]
     add = "{0} + {1}" if tensor.dtype.kind == "f" else "accumulate({0}, {1})"
 

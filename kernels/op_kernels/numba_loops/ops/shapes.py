@@ -98,7 +98,7 @@ def _range(node: Node) -> Tensor:
     code, dtype = node.code, node[0].dtype
     if dtype.kind == "f":
         raise Declined("the length of a range of floats depends on rounding")
-    start, stop, step = (node.as_int64(tensor, only_element(code, tensor)) for tensor in node.operands)
+    start, stop, step = map(node.integer, range(3))
     code.require(f"({step} != 0) & (abs(1.0 * {start}) + abs(1.0 * {stop}) + abs(1.0 * {step}) < 2**30)", Status.VALUE)
     dims = code.bounded([f"larger(0, -(({start} - {stop}) // {step}))"])
     return Tensor(dtype, dims, lambda index: code.let(f"{dtype.name}({plus(start, times(index[0], step))})"))
@@ -213,13 +213,29 @@ def _concat(node: Node) -> Tensor:
         return listed(code, dtype, dims, [item for part in parts for item in part.items()])
     address = code.allocate(dtype, dims)
     for part, start in zip(parts, starts, strict=True):
-        _place(code, part, address, dims, axis, start)
+        _place(code, part, address, dims, replaced([0] * len(dims), axis, start))
     return stored(code, dtype, dims, address)
 
 
-def _place(code: Code, part: Tensor, address: Expr, dims: Index, axis: int, start: Expr) -> None:
+def _place(code: Code, part: Tensor, address: Expr, dims: Index, corner: Index) -> None:
     def visit(index: Index) -> None:
-        position = offset(replaced(index, axis, plus(index[axis], start)), dims)
+        position = offset(list(map(plus, index, corner)), dims)
         write(code, part.dtype, address, position, part.at(index))
 
     code.each(part.dims, visit)
+
+
+@translates("Pad")
+def _pad(node: Node) -> Tensor:
+    code, tensor, pads = node.code, node[0], node.integers(1, "pads") or []
+    node.choice("mode", {b"constant": None})
+    axes = normalise_axes(node.constants(3, "axes") or range(tensor.rank), tensor.rank)
+    code.same(len(pads), 2 * len(axes))
+    starts, dims = [literal(INT64, 0)] * tensor.rank, list(tensor.dims)
+    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
+        starts[axis], dims[axis] = before, plus(dims[axis], plus(*code.bounded([before]), *code.bounded([after])))
+    shape, given = code.bounded(dims), node.optional(2)
+    filler = only_element(code, given) if given else literal(tensor.dtype, node.attributes.get("value", 0))
+    address = address_of(code, Tensor(tensor.dtype, shape, lambda _: filler))
+    _place(code, tensor, address, shape, starts)
+    return stored(code, tensor.dtype, shape, address)
