@@ -330,6 +330,11 @@ def test_writing_a_row_as_torch_exports_it():
     loop.declines("index", floats(4, 3), floats(5, 3), stop=5)
 
 
+def test_a_rank_may_be_computed_from_constants():
+    nodes = "n = Sub({3}, {1}s) shape = ConstantOfShape<value = int64[1] {2}>(n) y = Expand(x, shape)"
+    Loop(parse("x", "again, y", nodes), floats(2)).agrees(floats(2))
+
+
 def random_call(rng, values):
     """An op on earlier values, which may well be invalid."""
     x, y = list(values)[-1], rng.choice(list(values))

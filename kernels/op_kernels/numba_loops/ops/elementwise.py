@@ -12,16 +12,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from op_kernels.numba_loops.code import Code, Expr, Index
+from op_kernels.numba_loops.code import Code, Expr, Index, minus, plus, times
 from op_kernels.numba_loops.node import Node, translates
 from op_kernels.numba_loops.tensors import (
     BOOL,
     FLOAT64,
+    INT64,
     Tensor,
     broadcast_dims,
     broadcast_to,
     evaluated,
     in_registers,
+    listed,
     literal,
     only_element,
     scalar,
@@ -100,6 +102,7 @@ FORMULAS = {
     "HardSigmoid": Formula("smaller(larger({0} * {alpha} + {beta}, {zero}), {one})"),
     "HardSwish": Formula("{0} * smaller(larger({0} * {T}(1 / 6) + {T}(0.5), {zero}), {one})"),
 }
+_ON_LENGTHS = {"Add": plus, "Sub": minus, "Mul": times}
 _SHIFTS = {b"LEFT": "{T}({0} << {1})", b"RIGHT": "{T}({0} >> {1})"}
 _GELU = {
     b"none": "{T}(0.5) * {0} * ({one} + erf({0} * {T}(0.5 ** 0.5)))",
@@ -125,6 +128,11 @@ def apply(code: Code, op: str, *operands: Tensor, **numbers: float) -> Tensor:
     text = formula.floats if dtype.kind == "f" else formula.integers
     if text is None:
         raise Declined(f"dtype {dtype} is not supported")
+    if op in _ON_LENGTHS and dtype == INT64 and all(operand.size == 1 for operand in operands):
+        (a,), (b,) = (operand.items() for operand in operands)
+        # Exporters compute ranks this way, and ranks must be known while translating.
+        if isinstance(a, int) and isinstance(b, int) and max(abs(a), abs(b)) < 2**31:
+            return listed(code, INT64, max((operand.dims for operand in operands), key=len), [_ON_LENGTHS[op](a, b)])
     return compute(code, text, operands, formula.result, **numbers)
 
 
