@@ -7,16 +7,16 @@ not find that form by itself, so a tile is written as IR.
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import binding, ir  # type: ignore[import-untyped]
+from llvmlite import ir  # type: ignore[import-untyped]
 from numba import njit, types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 
 from op_kernels.numba_loops.native.primitives import INTERNAL, Typed, element_pointer, primitive
 
-_FEATURES = binding.get_host_cpu_features()
-_REGISTER_BYTES = 64 if _FEATURES.get("avx512f") else 32 if _FEATURES.get("avx") else 16
+_FEATURES = codegen.get_host_cpu_features().split(",")
+_REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
 # A tile takes half of the registers: AVX-512 and ARM have 32, older x86 has 16.
-_TILE_REGISTERS = 2 if _FEATURES.get("sse2") and not _FEATURES.get("avx512f") else 4
+_TILE_REGISTERS = 2 if "+sse2" in _FEATURES and "+avx512f" not in _FEATURES else 4
 _TILE_ROWS = 4
 
 
