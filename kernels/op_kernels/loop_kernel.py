@@ -36,10 +36,10 @@ class _Pace:
     size: int = 0
     base: float = np.inf
     compiled: float = np.inf
-    trials: int = _TRIALS
+    trials: int = 0
 
     def favours_compiled(self) -> bool:
-        return self.trials > 0 or self.compiled < self.base
+        return self.trials < _TRIALS or self.compiled < self.base
 
 
 class LoopKernel:
@@ -75,7 +75,7 @@ class LoopKernel:
         if compiled is not None:
             try:
                 results, seconds = _timed(compiled.run, start, stop, arguments)
-                pace.compiled, pace.trials = min(pace.compiled, seconds), pace.trials - 1
+                pace.compiled, pace.trials = min(pace.compiled, seconds), pace.trials + 1
                 return results
             except Declined:
                 pass  # the base back end gives the result, or the error
@@ -85,7 +85,7 @@ class LoopKernel:
             raise self._region.failure(error) from error
         pace.base = min(pace.base, seconds)
         if compiled is not None:  # the input was good, so it would be declined again
-            pace.compiled, pace.trials = np.inf, 0
+            pace.compiled, pace.trials = np.inf, _TRIALS
         return results
 
     def _compiled_for(self, shapes: Shapes) -> Shared | None:

@@ -92,6 +92,7 @@ class _Inference:
         return next(filter(None, (backend.infer(descriptor) for backend in self._backends)), None)
 
     def _branch(self, branch: Branch) -> None:
+        _require_dtype(branch, branch.condition, "bool")
         for arm in branch.arms:
             self.block(arm.steps)
         for output, one, other in zip(branch.outputs, branch.arms[0].results, branch.arms[1].results, strict=True):
@@ -101,6 +102,7 @@ class _Inference:
 
     def _loop(self, loop: Loop) -> None:
         _pass_tensors_whole(loop)
+        _require_axes(loop)
         widest, before = [c.initial.type for c in loop.carried], None
         while widest != before:
             for carried, type in zip(loop.carried, widest, strict=True):
@@ -114,6 +116,20 @@ class _Inference:
             carried.final.type = replace(type, containers=carried.next.type.containers)
         for emitted in loop.emitted:
             emitted.whole.type = _whole_type(emitted)
+        for value, dtype in ((loop.limit, "int64"), (loop.condition, "bool"), (loop.again, "bool")):
+            _require_dtype(loop, value, dtype)
+
+
+def _require_dtype(step: Branch | Loop, value: Value | None, dtype: str) -> None:
+    if value is not None and value.type.dtype not in (None, dtype):
+        raise ModelError(f"node {step.name!r} is invalid: {value.name!r} must be {dtype}, not {value.type.dtype}")
+
+
+def _require_axes(loop: Loop) -> None:
+    for extent in loop.extents:
+        shape = extent.value.type.shape
+        if shape is not None and extent.axis is not None and not -len(shape) <= extent.axis < len(shape):
+            raise ModelError(f"node {loop.name!r} is invalid: {extent.value.name!r} has no axis {extent.axis}")
 
 
 def _whole_type(emitted: Emitted) -> Type:

@@ -51,6 +51,7 @@ def load(source: Source, places: int) -> Loaded:
     inputs = tuple(Input(value.name, value.type, value.data is not None) for value in model.inputs)
     passes.emit_appends(model)
     passes.prune(model.steps, model.outputs)
+    passes.stack_lists(model.steps, model.outputs)
     passes.materialise(model)
     infer_types(model, backends.for_nodes)
     select_backends(model, backends.for_nodes)

@@ -134,17 +134,18 @@ def present(values: Iterable[Value | None]) -> list[Value]:
     return [value for value in values if value is not None]
 
 
-def blocks(step: Step) -> list[list[Step]]:
+def blocks(step: Step) -> tuple[Arm | Loop, ...]:
+    """What is nested in a step: each has `steps` and `results`."""
     if isinstance(step, Branch):
-        return [arm.steps for arm in step.arms]
-    return [step.steps] if isinstance(step, Loop) else []
+        return step.arms
+    return (step,) if isinstance(step, Loop) else ()
 
 
 def walk(steps: Iterable[Step]) -> Iterator[Step]:
     for step in steps:
         yield step
         for block in blocks(step):
-            yield from walk(block)
+            yield from walk(block.steps)
 
 
 def nodes(steps: Iterable[Step]) -> Iterator[Node]:
