@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx.backend.test.case.test_case import TestCase
 from onnx.backend.test.loader import load_model_tests
@@ -28,6 +27,16 @@ def node_tests() -> list[TestCase]:
 
 def has_control_flow(case: TestCase) -> bool:
     return any(node.op_type in CONTROL_FLOW for node in case.model.graph.node)
+
+
+def failures(cases: Sequence[TestCase], **options: Any) -> dict[str, Exception]:
+    failed = {}
+    for case in cases:
+        try:
+            run_case(case, **options)
+        except Exception as error:
+            failed[case.name] = error
+    return failed
 
 
 def run_case(case: TestCase, **options: Any) -> None:
@@ -61,15 +70,10 @@ def main() -> None:
     parser.add_argument("--split", type=int, default=1)
     options = parser.parse_args()
     cases = [case for case in node_tests() if has_control_flow(case) or not options.control_flow]
-    failures = 0
-    for case in cases:
-        try:
-            with np.errstate(all="ignore"):
-                run_case(case, fuse=options.fuse, mode=options.mode, split=options.split)
-        except Exception as error:
-            failures += 1
-            print(f"{case.name}: {type(error).__name__}: {' '.join(str(error).split())[:240]}")
-    print(f"{len(cases) - failures} of {len(cases)} pass")
+    failed = failures(cases, fuse=options.fuse, mode=options.mode, split=options.split)
+    for name, error in failed.items():
+        print(f"{name}: {type(error).__name__}: {' '.join(str(error).split())[:200]}")
+    print(f"{len(cases) - len(failed)} of {len(cases)} pass")
 
 
 if __name__ == "__main__":

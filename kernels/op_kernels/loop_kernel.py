@@ -1,4 +1,4 @@
-"""The ops of an ONNX loop: one that runs a chunk of its iterations, and those that join what it emitted.
+"""The op that runs a chunk of an ONNX loop's iterations.
 
 Invariant: one call takes about `SLICE` seconds, or one iteration if that is longer. The program loops over
 the calls, so a run can be cancelled, and other runs get their turn.
@@ -6,7 +6,7 @@ the calls, so a run can be cancelled, and other runs get their turn.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
@@ -16,8 +16,8 @@ import numpy as np
 from op_kernels import background
 from op_kernels.backend import Backend, Built, Declined
 from op_kernels.build import Shared, build
-from op_kernels.identity import Array
-from op_kernels.region_kernel import KernelError, Region
+from op_kernels.join_kernels import Concatenate
+from op_kernels.region_kernel import Region
 from op_kernels.value_type import Type
 
 SLICE = 0.01
@@ -43,8 +43,13 @@ class _Pace:
 
 
 class LoopKernel:
-    def __init__(self, region: Region, backend: Backend, compiler: Backend | None) -> None:
+    def __init__(
+        self, region: Region, backend: Backend, compiler: Backend | None, joins: Mapping[int, Concatenate]
+    ) -> None:
+        """`joins` is for the emitted lists, by position, that leave as one tensor."""
         self._region, self._compiler = region, compiler
+        assert region.descriptor.loop is not None
+        self._joins = {region.descriptor.loop.carried + position: join for position, join in joins.items()}
         self._base = build(backend, region.descriptor, region.constants)
         self._compiled: dict[tuple[int, ...], Shared | None] = {}  # by the inputs' ranks; None until built
         self._paces: dict[Shapes, _Pace] = {}
@@ -61,6 +66,8 @@ class LoopKernel:
         seconds = perf_counter() - began
         self._spent += seconds
         pace.size = max(1, min(max(size, (stop - start) * _GROWTH), int((stop - start) * SLICE / max(seconds, 1e-7))))
+        for position, join in self._joins.items():
+            results[position] = join(results[position])
         return stop, pace.size, again and stop < limit, *results
 
     def _pace(self, shapes: Shapes) -> _Pace:
@@ -110,38 +117,3 @@ def _timed(chunk: Built, start: int, stop: int, arguments: Sequence[Any]) -> tup
     began = perf_counter()
     results = chunk(start, stop, *arguments)
     return results, (perf_counter() - began) / (results[0] - start)
-
-
-class Stack:
-    """Joins what a loop emitted into a tensor. If `chunked`, each part is a stack already."""
-
-    def __init__(self, name: str, dtype: np.dtype[Any], chunked: bool, axis: int, reverse: bool) -> None:
-        self._name, self._dtype, self._chunked, self._axis, self._reverse = name, dtype, chunked, axis, reverse
-
-    def __call__(self, parts: list[Array], item_shape: tuple[int, ...], length: int = 0) -> Array:
-        """`item_shape` is used if there are no parts. Zeros fill the result up to `length`."""
-        stacked = self._join(parts) if parts else np.empty((0, *item_shape), self._dtype)
-        if self._reverse:
-            stacked = stacked[::-1]
-        if length > len(stacked):
-            padding = np.full((length - len(stacked), *stacked.shape[1:]), "" if self._dtype.kind == "O" else 0)
-            stacked = np.concatenate([stacked, padding.astype(stacked.dtype)])
-        # With no parts the rank may be unknown, and then any axis is too high.
-        return np.moveaxis(stacked, 0, self._axis) if self._axis and (parts or item_shape) else stacked
-
-    def _join(self, parts: list[Array]) -> Array:
-        try:
-            return np.concatenate(parts) if self._chunked else np.stack(parts)
-        except ValueError:
-            shapes = sorted({part.shape[self._chunked :] for part in parts})
-            raise KernelError(f"loop output {self._name!r} changes shape between iterations: {shapes}") from None
-
-
-class Extend:
-    """Joins what a loop appended to a sequence. If `chunked`, each part is a list."""
-
-    def __init__(self, chunked: bool) -> None:
-        self._chunked = chunked
-
-    def __call__(self, parts: list[Any], before: Sequence[Array] = ()) -> list[Array]:
-        return [*before, *(item for part in parts for item in part)] if self._chunked else [*before, *parts]

@@ -13,6 +13,7 @@ from op_kernels.backend import Choice
 from op_kernels.build import build
 from op_kernels.descriptor import Descriptor
 from op_kernels.identity import Array, cast
+from op_kernels.signature import Signature
 from op_kernels.value_type import dtype_name, numpy_dtype
 
 
@@ -45,9 +46,22 @@ class Region:
         return KernelError(f"ONNX node {op.name!r} ({op.type}) failed: {cause}")
 
 
+@dataclass(frozen=True)
+class Unchecked:
+    """The model's inputs that come to a kernel straight from the caller."""
+
+    signature: Signature
+    positions: Mapping[int, int]  # among the kernel's inputs, to among the model's
+
+    def check(self, arguments: Sequence[Any]) -> list[Any]:
+        values = self.signature.check(list(self.positions.values()), *(arguments[k] for k in self.positions))
+        checked = dict(zip(self.positions, values, strict=True))
+        return [checked.get(k, argument) for k, argument in enumerate(arguments)]
+
+
 class RegionKernel:
-    def __init__(self, region: Region, choice: Choice) -> None:
-        self._region = region
+    def __init__(self, region: Region, choice: Choice, unchecked: Unchecked | None) -> None:
+        self._region, self._unchecked = region, unchecked
         self._inward = _converter(choice.casts, choice.layout)
         dtypes = [port.type.dtype or "" for port in region.descriptor.outputs]
         self._outward = [_converter({choice.casts.get(dtype, ""): dtype}, "C") for dtype in dtypes]
@@ -56,7 +70,9 @@ class RegionKernel:
         self._built = build(choice.backend, choice.adapt(region.descriptor), constants)
 
     def __call__(self, *inputs: Any) -> Any:
-        arguments: Sequence[Any] = self._region.complete(inputs) if self._region.defaults else inputs
+        arguments: Sequence[Any] = self._unchecked.check(inputs) if self._unchecked else inputs
+        if self._region.defaults:
+            arguments = self._region.complete(arguments)
         try:
             results = self._run_converted(arguments) if self._converts else self._built.run(*arguments)
         except Exception as error:

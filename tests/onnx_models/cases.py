@@ -198,6 +198,17 @@ CASES = {
         (i64(3), f32([1, 3])),
         (f32([[2, 4, 8], [6, 12, 24]]),),
     ),
+    "concatenates the items that grew": Case(
+        parse("""g (int64 n, float[1, N] x) => (all) {
+            none = SequenceEmpty()
+            y, items = Loop(n, "", x, none) <body = b (int64 i, bool go, s, old) => (go, t, new) {
+                t = Concat<axis = 1>(s, x)  new = SequenceInsert(old, s)
+            }>
+            all = ConcatFromSequence<axis = 1>(items)
+        }"""),
+        (i64(3), f32([[1, 2]])),
+        (f32([[1, 2] * 6]),),
+    ),
     "reads the sequence that it appends to": Case(
         parse(
             """g (int64 n, seq(float) before) => (after) <int64 last = {-1}> {

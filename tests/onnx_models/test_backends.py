@@ -46,7 +46,7 @@ def softsign():
 
 def fingerprint(text, **weights):
     (kernel,) = rr.load_onnx(parse(text, **weights)).kernels.values()
-    (region, _), _ = kernel.__definition__.constructor
+    (region, *_), _ = kernel.__definition__.constructor
     return region.descriptor.fingerprint(region.constants)
 
 

@@ -53,7 +53,13 @@ def open_model(source: Source) -> Opened:
     try:
         return Opened(name, ir.from_proto(_within_onnx_ir(proto)), path, input_types)
     except ir.serde.SerdeError as error:
-        raise ModelError(f"{path or name} is not a valid ONNX model: {_root_cause(error)}") from None
+        raise invalid(path or name, error) from error
+
+
+def invalid(model: Path | str, error: BaseException) -> ModelError:
+    while error.__cause__:
+        error = error.__cause__
+    return ModelError(f"{model} is not a valid ONNX model: {error}")
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -61,10 +67,6 @@ def _parse(path: Path) -> onnx.ModelProto:
         return onnx.load_model_from_string(path.read_bytes())
     except DecodeError:
         raise ModelError(f"{path} is truncated or is not an ONNX model: it does not parse as one") from None
-
-
-def _root_cause(error: BaseException) -> BaseException:
-    return _root_cause(error.__cause__) if error.__cause__ else error
 
 
 def _external(tensor: ir.ExternalTensor, model: Path | None) -> Array:

@@ -134,6 +134,8 @@ def _require_axes(loop: Loop) -> None:
 
 def _whole_type(emitted: Emitted) -> Type:
     item = emitted.item.type
+    if emitted.concatenated:
+        return item.rank_only()
     if emitted.listed:
         return item.with_shape(None).inside("sequence")
     if item.shape is None:

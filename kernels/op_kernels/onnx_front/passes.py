@@ -65,22 +65,23 @@ def _sole_append(loop: Loop, carried: Carried) -> Node | None:
     return append if carried.current not in others and others.count(carried.next) == 1 else None
 
 
-def stack_lists(steps: list[Step], results: Sequence[Value]) -> None:
-    """A list that a loop fills only for it to be stacked, as `torch.stack` exports, is stacked by the loop."""
+def join_lists(steps: list[Step], results: Sequence[Value]) -> None:
+    """A list that a loop fills only for `torch.stack` or `torch.cat` is joined by the loop."""
     for step in list(steps):
         for block in blocks(step):
-            stack_lists(block.steps, block.results)
+            join_lists(block.steps, block.results)
         for emitted in step.emitted if isinstance(step, Loop) else ():
             if emitted.listed and emitted.before is None and emitted.whole not in results:
-                _absorb_stack(emitted, steps)
+                _absorb_join(emitted, steps)
 
 
-def _absorb_stack(emitted: Emitted, steps: list[Step]) -> None:
+def _absorb_join(emitted: Emitted, steps: list[Step]) -> None:
     match [step for step in steps if emitted.whole in reads(step)]:
         case [Node() as reader] if _is(reader, "ConcatFromSequence") and len(makes(reader)) == 1:
             attributes = {attribute.name: attribute.i for attribute in reader.attributes}
-            if attributes.get("new_axis") and "axis" in attributes:
-                emitted.whole, emitted.listed, emitted.axis = makes(reader)[0], False, attributes["axis"]
+            if "axis" in attributes:
+                emitted.whole, emitted.axis = makes(reader)[0], attributes["axis"]
+                emitted.listed = emitted.concatenated = not attributes.get("new_axis")
                 steps.remove(reader)
 
 

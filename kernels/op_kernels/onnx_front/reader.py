@@ -13,7 +13,7 @@ from onnx_ir.passes.common import InlinePass
 from op_kernels.identity import Array
 from op_kernels.onnx_front import control
 from op_kernels.onnx_front.errors import ModelError
-from op_kernels.onnx_front.files import Opened
+from op_kernels.onnx_front.files import Opened, invalid
 from op_kernels.onnx_front.tree import Model, Node, Step, Value, constant
 from op_kernels.value_type import Type
 
@@ -22,6 +22,13 @@ _DEFAULTS_FROM_IR_VERSION = 4  # before it, every initializer had to be listed a
 
 
 def read(opened: Opened) -> Model:
+    try:
+        return _read(opened)
+    except (TypeError, RuntimeError, AssertionError, UnicodeError) as error:  # onnx-ir's, on a malformed part
+        raise invalid(opened.path or opened.name, error) from error
+
+
+def _read(opened: Opened) -> Model:
     model, graph = opened.model, opened.model.graph
     for top in (graph, *(function.graph for function in model.functions.values())):
         _resolve_outputs(top, {})
@@ -36,7 +43,7 @@ def read(opened: Opened) -> Model:
 
 class Reader:
     def __init__(self, opened: Opened) -> None:
-        self.opsets = {"": 1} | {_domain(domain): version for domain, version in opened.model.opset_imports.items()}
+        self.opsets = {"": 1} | {_domain(str(name)): version for name, version in opened.model.opset_imports.items()}
         self._opened = opened
         self._values: dict[ir.Value, Value] = {}
         self._aliases = count()
@@ -88,6 +95,8 @@ class Reader:
     def _read_node(self, node: ir.Node, steps: list[Step]) -> Sequence[Value | None]:
         inputs = [None if value is None else self.value(value) for value in node.inputs]
         name = node.name or (node.outputs[0].name if node.outputs else "") or node.op_type
+        if not all(isinstance(text, str) for text in (node.op_type, node.domain, *node.attributes)):
+            raise ModelError(f"node {name!r} is damaged: a name in it is not text")
         standard = node.op_type if not _domain(node.domain) else None
         if standard in control.LOWERINGS:
             return control.lower(control.Site(node, name, inputs, self), steps)

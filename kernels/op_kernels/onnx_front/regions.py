@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 from op_kernels.backend import Backend, Choice, ask
-from op_kernels.loop_kernel import Extend, LoopKernel, Stack
-from op_kernels.onnx_front.describe import describe, describe_loop
-from op_kernels.onnx_front.tree import Branch, Emitted, Loop, Node, Step, Value, makes, nodes, reads, walk
-from op_kernels.region_kernel import Region, RegionKernel
+from op_kernels.join_kernels import Concatenate, Extend, Stack
+from op_kernels.loop_kernel import LoopKernel
+from op_kernels.onnx_front.describe import describe, describe_loop, region_inputs
+from op_kernels.onnx_front.tree import Branch, Emitted, Loop, Model, Node, Step, Value, makes, nodes, reads, walk
+from op_kernels.region_kernel import Region, RegionKernel, Unchecked
+from op_kernels.signature import Signature
 from op_kernels.value_type import numpy_dtype
 
 # A heavier iteration dwarfs the cost of a call, and would pay for copying its state in and out of a chunk.
@@ -46,8 +48,9 @@ class Group:
 
 
 class Regions:
-    def __init__(self, opsets: Mapping[str, int], backends: Backends, fuse: bool) -> None:
-        self._opsets, self._backends, self._fuse = opsets, backends, fuse
+    def __init__(self, model: Model, signature: Signature, backends: Backends, fuse: bool) -> None:
+        self._opsets, self._signature, self._backends, self._fuse = model.opsets, signature, backends, fuse
+        self.remote_inputs = _remote_inputs(model)
 
     def schedule(self, steps: Sequence[Step], alone: Sequence[Step] = ()) -> list[Group | Step]:
         """Groups in running order, among the steps that the program runs itself. Those include `alone`."""
@@ -76,8 +79,9 @@ class Regions:
         first = group.steps[0]
         choice = first.choice if isinstance(first, Node) else Choice(group.backend)
         assert choice is not None
-        report = partial(self._report, region, choice)
-        return Kernel("region", RegionKernel, (region, choice), group.place, report)
+        remote = {k: self.remote_inputs[v] for k, v in enumerate(region_inputs(group.steps)) if v in self.remote_inputs}
+        arguments = (region, choice, Unchecked(self._signature, remote) if remote else None)
+        return Kernel("region", RegionKernel, arguments, group.place, partial(self._report, region, choice))
 
     def chunked(self, loop: Loop) -> Kernel | None:
         """The kernel that runs this loop's iterations in chunks, if it may have one."""
@@ -89,12 +93,15 @@ class Regions:
             return None
         compiles = isinstance(ask(compiler, region.descriptor), Choice)
         report = partial(self._report, region, Choice(compiler if compiles else base))
-        return Kernel("loop", LoopKernel, (region, base, compiler if compiles else None), place, report)
+        joins = {k: Concatenate(e.whole.name, e.axis) for k, e in enumerate(loop.emitted) if e.concatenated}
+        return Kernel("loop", LoopKernel, (region, base, compiler if compiles else None, joins), place, report)
 
     def joiner(self, loop: Loop, emitted: Emitted, chunked: bool) -> Kernel:
         """The kernel that makes one value of what a loop emitted, at the place that has the items."""
         makers = [step for step in loop.steps if emitted.item in makes(step)] or loop.steps
         place = [node.place for node in nodes(makers)][-1:] or [0]
+        if emitted.concatenated:
+            return Kernel("concatenate", Concatenate, (emitted.whole.name, emitted.axis), place[0])
         if emitted.listed:
             return Kernel("extend", Extend, (chunked,), place[0])
         name = emitted.item.type.dtype
@@ -142,3 +149,11 @@ class Regions:
             "weight_bytes": region.weight_bytes,
             "descriptor": choice.adapt(region.descriptor).to_json(),
         }
+
+
+def _remote_inputs(model: Model) -> dict[Value, int]:
+    """The inputs, and their positions, that only later places read. Those check them, so they need no detour."""
+    remote, local = set[Value](), set(model.outputs)
+    for step in model.steps:
+        (remote if isinstance(step, Node) and step.place else local).update(reads(step))
+    return {value: position for position, value in enumerate(model.inputs) if value in remote and value not in local}

@@ -35,12 +35,9 @@ HELPERS = {"common_length": common_length, "as_tensor": as_tensor}
 
 
 def write_source(model: Model, regions: Regions) -> tuple[str, dict[str, Kernel]]:
-    """The source of `ENTRY`, and the kernels that it calls. Its other globals are `HELPERS` and `bind`."""
+    """The source of `ENTRY`, and the kernels that it calls. Its other globals are `HELPERS` and `signature`."""
     writer = _Writer(regions)
-    with writer.indented(f"def {ENTRY}(*args, **kwargs):"):
-        writer.line(f"{writer.tuple(model.inputs)} = bind(args, kwargs)" if model.inputs else "bind(args, kwargs)")
-        writer.block(model.steps, model.outputs)
-        writer.line(f"return {writer.tuple(model.outputs)}")
+    writer.function(model)
     return "".join(writer.lines), writer.kernels
 
 
@@ -63,8 +60,17 @@ class _Writer:
         yield
         self._depth -= 1
 
-    def tuple(self, values: Sequence[Value]) -> str:
-        return _tuple(self._names(values))
+    def function(self, model: Model) -> None:
+        inputs = self._names(model.inputs)
+        parameters = [*(f"{name}=None" for name in inputs), *(["/"] if inputs else []), "*extra", "**named"]
+        here = [position for position, value in enumerate(model.inputs) if value not in self._regions.remote_inputs]
+        with self.indented(f"def {ENTRY}({', '.join(parameters)}):"):
+            with self.indented("if extra or named:"):
+                self.line(f"{_tuple(inputs)} = signature.arrange({_tuple(inputs)}, extra, named)")
+            if checked := [inputs[position] for position in here]:
+                self.line(f"{_tuple(checked)} = signature.check({tuple(here)}, {', '.join(checked)})")
+            self.block(model.steps, model.outputs)
+            self.line(f"return {_tuple(self._names(model.outputs))}")
 
     def block(self, steps: Sequence[Step], results: Sequence[Value], picks: Sequence[Step] = ()) -> None:
         order = self._regions.schedule(steps, picks)

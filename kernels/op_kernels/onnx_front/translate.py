@@ -15,10 +15,10 @@ from op_kernels.onnx_front.inference import infer_types
 from op_kernels.onnx_front.reader import read
 from op_kernels.onnx_front.regions import Backends, Kernel, Regions
 from op_kernels.onnx_front.selection import select_backends
-from op_kernels.onnx_front.signature import Input, Signature
 from op_kernels.onnx_front.source import ENTRY, HELPERS, write_source
 from op_kernels.onnx_front.split import split
 from op_kernels.onnx_front.tree import Model
+from op_kernels.signature import Input, Signature
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ class Loaded:
 
     def translate(self, fuse: bool) -> Translation:
         """Without `fuse`, every branch and every iteration is the program's own."""
-        source, kernels = write_source(self.model, Regions(self.model.opsets, self.backends, fuse))
-        return Translation(source, kernels, {**HELPERS, "bind": self.signature})
+        source, kernels = write_source(self.model, Regions(self.model, self.signature, self.backends, fuse))
+        return Translation(source, kernels, {**HELPERS, "signature": self.signature})
 
 
 def load(source: Source, places: int) -> Loaded:
@@ -51,7 +51,7 @@ def load(source: Source, places: int) -> Loaded:
     inputs = tuple(Input(value.name, value.type, value.data is not None) for value in model.inputs)
     passes.emit_appends(model)
     passes.prune(model.steps, model.outputs)
-    passes.stack_lists(model.steps, model.outputs)
+    passes.join_lists(model.steps, model.outputs)
     passes.materialise(model)
     infer_types(model, backends.for_nodes)
     select_backends(model, backends.for_nodes)

@@ -75,7 +75,10 @@ class Carried:
 
 @dataclass(eq=False)
 class Emitted:
-    """One item from each iteration, stacked along `axis` or, if `listed`, added to the sequence `before`."""
+    """One item from each iteration, stacked along `axis` or, if `listed`, added to the sequence `before`.
+
+    If `concatenated` too, the result is that list's items, joined along `axis`.
+    """
 
     item: Value
     whole: Value
@@ -84,6 +87,7 @@ class Emitted:
     padded: Extent | None = None
     listed: bool = False
     before: Value | None = None
+    concatenated: bool = False
 
 
 @dataclass(eq=False)

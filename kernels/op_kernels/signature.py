@@ -71,33 +71,38 @@ class Input:
 
 @dataclass(frozen=True)
 class Signature:
+    """None stands for an input that was left out: a default, an empty optional, or a mistake."""
+
     model: str
     inputs: tuple[Input, ...]
 
-    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """One value for each input. None stands for a default or an empty optional."""
-        if kwargs or len(args) != len(self.inputs):
-            args = self._arrange(args, kwargs)
-        return [
-            input.accept(value, input.type.containers) if value is not None else self._absent(input, args)
-            for input, value in zip(self.inputs, args, strict=True)
-        ]
-
-    def _arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        names = [input.name for input in self.inputs]
-        if len(args) > len(names):
-            raise self._error(f"was given {len(args)} inputs")
-        for name in kwargs:
-            if name not in names:
+    def arrange(self, given: Sequence[Any], extra: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+        """Puts the named arguments among those `given` by position."""
+        if extra:
+            raise self._error(f"was given {len(given) + len(extra)} inputs")
+        values = list(given)
+        for name, value in named.items():
+            position = self._positions.get(name)
+            if position is None:
                 raise self._error(f"has no input {name!r}")
-            if name in names[: len(args)]:
+            if values[position] is not None:
                 raise self._error(f"was given input {name!r} twice")
-        return [*args, *(kwargs.get(name) for name in names[len(args) :])]
+            values[position] = value
+        return values
 
-    def _absent(self, input: Input, args: Sequence[Any]) -> Any:
-        if input.required:
-            missing = [i.name for i, value in zip(self.inputs, args, strict=True) if value is None and i.required]
-            raise self._error(f"is missing input {' and '.join(map(repr, missing))}")
+    def check(self, positions: Sequence[int], *values: Any) -> list[Any]:
+        """The values of the inputs at `positions`, as kernels need them."""
+        checked = []
+        for position, value in zip(positions, values, strict=True):
+            input = self.inputs[position]
+            if value is None and input.required:
+                raise self._error(f"is missing input {input.name!r}")
+            checked.append(None if value is None else input.accept(value, input.type.containers))
+        return checked
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {input.name: position for position, input in enumerate(self.inputs)}
 
     def _error(self, fault: str) -> TypeError:
         shown = [input for input in self.inputs if input.required or len(self.inputs) <= 16]
