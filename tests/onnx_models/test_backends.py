@@ -1,6 +1,8 @@
 """Descriptors, and select, check and build."""
 
 import json
+import re
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -133,3 +135,17 @@ def test_the_gpu_provider_needs_both_a_gpu_and_to_be_installed():
 def test_only_a_backend_can_be_registered():
     with pytest.raises(TypeError, match="a back end is an instance of"):
         rr.register_backend(Softsign)
+
+
+def test_the_examples_in_the_docs():
+    page = (Path(__file__).parents[2] / "docs" / "kernels.md").read_text()
+    shown, code = (re.search(f"(?s)```{language}\n(.*?)```", page)[1] for language in ("json", "python"))
+    (report,) = reports(rr.load_onnx(parse("g (float[N, 2] x) => (y) { y = LeakyRelu<alpha = 0.5>(x) }")))
+    assert report["descriptor"] == json.loads(shown)
+    exec(code, {})
+    try:
+        model = rr.load_onnx(parse("g (float16[N] x) => (y) { m = example.Median(x)  y = Sub(x, m) }"))
+    finally:
+        backend.unregister("median")
+    assert_same(model([1, 9, 2]), [np.array([-1, 7, 0], np.float16)])
+    assert [report["backend"] for report in reports(model)] == ["median", "onnxruntime"]

@@ -104,3 +104,19 @@ def test_explain_says_why_a_loop_is_not_compiled():
     (report,) = reports(rr.load_onnx(parse(text)))
     assert report["backend"] == "onnxruntime"
     assert report["declined"] == {"reference": "does not run control flow", "numba": "no translation for Det"}
+
+
+@pytest.mark.parametrize("sizes", ["Identity(two)", "Concat<axis = 0>(twos, one)"])
+def test_a_body_that_picks_from_a_split_can_be_compiled(sizes):
+    text = f"""g (int64 n, float[5] x) => (y) <int64 two = {{2}}, int64[2] twos = {{2, 2}}, int64[1] one = {{1}}> {{
+        y = Loop(n, "", x) <body = b (int64 i, bool go, float[5] s) => (bool on, float[5] t) {{
+            on = Identity(go)
+            sizes = {sizes}
+            parts = SplitToSequence(s, sizes)
+            last = SequenceAt(parts, two)
+            t = Add(s, last)
+        }}>
+    }}"""
+    model = rr.load_onnx(parse(text))
+    assert [report["backend"] for report in reports(model)] == ["numba"]
+    assert_same(model(3, normal(5)), oracle(parse(text), i64(3), normal(5)))

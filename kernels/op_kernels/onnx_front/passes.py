@@ -25,10 +25,10 @@ from op_kernels.onnx_front.tree import (
 
 
 def prune(steps: list[Step], results: Iterable[Value]) -> None:
-    """Drops what no result depends on."""
+    """Drops what no result depends on, and what was folded."""
     live, kept = set(results), []
     for step in reversed(steps):
-        if live.isdisjoint(makes(step)):
+        if all(value.is_constant or value not in live for value in makes(step)):
             continue
         if isinstance(step, Branch):
             for arm in step.arms:

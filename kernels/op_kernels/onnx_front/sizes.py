@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 
-from op_kernels.backend import Target
-from op_kernels.backends.reference import Reference
 from op_kernels.identity import Array
-from op_kernels.onnx_front.describe import describe, region_inputs
+from op_kernels.onnx_front.folding import evaluate
 from op_kernels.onnx_front.inference import SMALL, infer_node
 from op_kernels.onnx_front.tree import Branch, Loop, Model, Node, Step, Value, makes, reads
 from op_kernels.value_type import Type, numpy_dtype
@@ -76,13 +73,10 @@ class _Estimate:
     def _evaluate(self, node: Node, data: dict[Value, Array]) -> None:
         if any(value.type.containers or self._type(value).shape is None for value in makes(node)):
             return
-        region = describe([node], makes(node), self._opsets)
-        with suppress(Exception):  # then the estimate goes on without this value
-            run = Reference().build(region.descriptor, region.constants, Target())
-            for value, result in zip(makes(node), run(*(data[v] for v in region_inputs([node]))), strict=True):
-                self._set(value, Type.of(result))
-                if result.size <= SMALL:
-                    self._data[value] = result
+        for value, result in zip(makes(node), evaluate(node, data, self._opsets) or (), strict=False):
+            self._set(value, Type.of(result))
+            if result.size <= SMALL:
+                self._data[value] = result
 
     def _branch(self, branch: Branch) -> None:
         for arm in branch.arms:

@@ -9,7 +9,7 @@ from op_kernels.backend import registered
 from op_kernels.backends.numba import Numba
 from op_kernels.backends.ort import OnnxRuntime
 from op_kernels.backends.reference import Reference
-from op_kernels.onnx_front import passes
+from op_kernels.onnx_front import folding, passes
 from op_kernels.onnx_front.files import Source, open_model
 from op_kernels.onnx_front.inference import infer_types
 from op_kernels.onnx_front.reader import read
@@ -49,10 +49,19 @@ def load(source: Source, places: int) -> Loaded:
     backends = Backends([*registered(), base, Reference()], base, Numba())
     model = read(open_model(source))
     inputs = tuple(Input(value.name, value.type, value.data is not None) for value in model.inputs)
+    _simplify(model, backends)
+    select_backends(model, backends.for_nodes)
+    return Loaded(model, Signature(model.name, inputs), split(model, places), backends)
+
+
+def _simplify(model: Model, backends: Backends) -> None:
+    """Leaves every value with its type."""
+    folding.fold_constants(model)
     passes.emit_appends(model)
     passes.prune(model.steps, model.outputs)
     passes.join_lists(model.steps, model.outputs)
     passes.materialise(model)
     infer_types(model, backends.for_nodes)
-    select_backends(model, backends.for_nodes)
-    return Loaded(model, Signature(model.name, inputs), split(model, places), backends)
+    if folding.unpack_splits(model.steps, model.opsets[""]):
+        passes.prune(model.steps, model.outputs)
+        infer_types(model, backends.for_nodes)
