@@ -10,11 +10,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from op_kernels.cache import DiskCache
 from op_kernels.descriptor import Descriptor, Port
 from op_kernels.identity import Array
 from op_kernels.to_onnx import retyped
-from op_kernels.value_type import Type
+from op_kernels.value_type import Type, dtype_name
 
 Built = Callable[..., Sequence[Any]]  # takes the descriptor's inputs in order, returns its outputs
 
@@ -28,7 +30,7 @@ class Declined(Exception):
 
 @dataclass(frozen=True)
 class Offer:
-    dtypes: Collection[str] | None = None  # NumPy's names, or "string"; None for all
+    dtypes: Collection[Any] | None = None  # NumPy's dtypes or their names, or "string"; None for all
     layouts: Sequence[str] = ("C",)  # "C" or "F"
 
 
@@ -54,7 +56,11 @@ class Backend(ABC):
     """Instances travel to the actors, so they must be picklable."""
 
     name: str
-    version = "0"  # part of the cache key
+
+    @property
+    def version(self) -> str:
+        """Part of the cache key."""
+        return "0"
 
     def select(self, descriptor: Descriptor) -> Offer:
         """The dtypes and layouts on offer for this kernel's inputs and outputs."""
@@ -120,9 +126,9 @@ def ask(backend: Backend, descriptor: Descriptor) -> Choice | str:
 def _casts(descriptor: Descriptor, offer: Offer) -> dict[str, str]:
     if offer.dtypes is None:
         return {}
-    casts = {}
-    for dtype in sorted(_dtypes(*descriptor.inputs, *descriptor.outputs).difference(offer.dtypes)):
-        wider = [other for other in _WIDER.get(dtype, ()) if other in offer.dtypes]
+    casts, offered = {}, {dtype if isinstance(dtype, str) else dtype_name(np.dtype(dtype)) for dtype in offer.dtypes}
+    for dtype in sorted(_dtypes(*descriptor.inputs, *descriptor.outputs).difference(offered)):
+        wider = [other for other in _WIDER.get(dtype, ()) if other in offered]
         if not wider or not _may_widen(descriptor, dtype):
             raise Declined(f"does not offer {dtype}")
         casts[dtype] = wider[0]

@@ -23,7 +23,7 @@ from op_kernels.value_type import Type
 SLICE = 0.01
 HOT = 0.02  # seconds spent in a loop before compiling it seems worth a core
 _GROWTH = 16
-_REMEMBERED = 64
+_REMEMBERED = 1024
 _TRIALS = 3  # chunks that the compiled loop gets to show its speed
 
 Shapes = tuple[tuple[int, ...] | None, ...]
@@ -71,11 +71,12 @@ class LoopKernel:
         return stop, pace.size, again and stop < limit, *results
 
     def _pace(self, shapes: Shapes) -> _Pace:
-        if shapes not in self._paces:
+        pace = self._paces.get(shapes)
+        if pace is None:
             if len(self._paces) >= _REMEMBERED:
-                del self._paces[next(iter(self._paces))]
-            self._paces[shapes] = _Pace()
-        return self._paces[shapes]
+                self._paces.clear()
+            pace = self._paces[shapes] = _Pace()
+        return pace
 
     def _run(self, start: int, stop: int, arguments: Sequence[Any], shapes: Shapes, pace: _Pace) -> Sequence[Any]:
         compiled = self._compiled_for(shapes) if pace.favours_compiled() else None

@@ -74,14 +74,14 @@ class RegionKernel:
         if self._region.defaults:
             arguments = self._region.complete(arguments)
         try:
-            results = self._run_converted(arguments) if self._converts else self._built.run(*arguments)
+            results = self._built.run(*(map(self._inward, arguments) if self._converts else arguments))
+            if not isinstance(results, list | tuple) or len(results) != len(self._outward):
+                raise TypeError(f"its back end must return a list of {len(self._outward)} outputs")
         except Exception as error:
             raise self._region.failure(error) from error
+        if self._converts:
+            results = [convert(result) for convert, result in zip(self._outward, results, strict=True)]
         return results[0] if len(results) == 1 else tuple(results)
-
-    def _run_converted(self, arguments: Sequence[Any]) -> Sequence[Any]:
-        results = self._built.run(*map(self._inward, arguments))
-        return [convert(result) for convert, result in zip(self._outward, results, strict=True)]
 
 
 def _converter(casts: Mapping[str, str], layout: str) -> Callable[[Any], Any]:

@@ -97,13 +97,17 @@ def test_the_result_does_not_depend_on_where_chunks_end(monkeypatch, seconds):
     assert_same(rr.load_onnx(WALK)(*INPUTS), oracle(WALK, *INPUTS))
 
 
-def test_explain_says_why_a_loop_is_not_compiled():
-    text = """g (int64 n, float[2, 2] x) => (y) {
-        y = Loop(n, "", x) <body = b (int64 i, bool go, s) => (go, t) { d = Det(s)  t = Add(s, d) }>
-    }"""
+@pytest.mark.parametrize(
+    ("op", "reason"), [("Trilu(s)", "no translation for Trilu"), ('Pad<mode = "edge">(s, pads)', "Pad: ")]
+)
+def test_explain_says_why_a_loop_is_not_compiled(op, reason):
+    text = f"""g (int64 n, float[2, 2] x) => (y) <int64[4] pads = {{0, 0, 0, 1}}> {{
+        y = Loop(n, "", x) <body = b (int64 i, bool go, s) => (go, t) {{ t = {op} }}>
+    }}"""
     (report,) = reports(rr.load_onnx(parse(text)))
     assert report["backend"] == "onnxruntime"
-    assert report["declined"] == {"reference": "does not run control flow", "numba": "no translation for Det"}
+    assert report["declined"]["reference"] == "does not run control flow"
+    assert report["declined"]["numba"].startswith(reason)
 
 
 @pytest.mark.parametrize("sizes", ["Identity(two)", "Concat<axis = 0>(twos, one)"])

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import importlib.metadata
+import importlib.util
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import onnx
 
 from op_kernels import numba_loops
 from op_kernels.backend import Backend, Built, Declined, Offer, Target
-from op_kernels.descriptor import Descriptor, LoopForm, Op, Port
+from op_kernels.descriptor import Descriptor, Op, Port
 from op_kernels.identity import Array
 from op_kernels.numba_loops.tensors import DTYPES
 from op_kernels.to_onnx import to_onnx
@@ -26,28 +26,33 @@ _LITERAL_UP_TO = 2**14  # elements: the shapes of constants up to this size are 
 class Numba(Backend):
     name = "numba"
 
-    def __init__(self) -> None:
-        self.version = _installed_version()
+    @property
+    def version(self) -> str:
+        return importlib.metadata.version("numba")
 
     def select(self, descriptor: Descriptor) -> Offer:
-        return Offer([dtype.name for dtype in DTYPES] if descriptor.loop else None)
+        return Offer(DTYPES if descriptor.loop else None)
 
     def check(self, descriptor: Descriptor) -> str | None:
         if descriptor.loop is None:
             return "runs only loops"
-        if not self.version:
+        if importlib.util.find_spec("numba") is None:
             return "is not installed"
-        return numba_loops.check(_Body(descriptor, descriptor.loop).model(None))
+        return numba_loops.check(_Body(descriptor).model(None))
+
+    def rehearse(self, descriptor: Descriptor, constants: Sequence[Array]) -> str | None:
+        """The rest of `check`, which takes the constants' values. Without the ranks it has to wait for a run."""
+        try:
+            if all(port.type.shape is not None for port in descriptor.inputs):
+                _Body(descriptor).translate(constants)
+        except Declined as reason:
+            return str(reason)
+        return None
 
     def build(self, descriptor: Descriptor, constants: Sequence[Array], target: Target) -> Built:
         """The ranks of the descriptor's inputs must be known."""
-        assert descriptor.loop is not None
-        body = _Body(descriptor, descriptor.loop)
-        types = [(numpy_dtype(port.type.dtype or ""), len(port.type.shape or ())) for port in body.arguments]
-        try:
-            translation = numba_loops.translate(body.model(constants), descriptor.loop.carried, len(body.scans), types)
-        except numba_loops.Declined as declined:
-            raise Declined(declined.reason) from None
+        body = _Body(descriptor)
+        translation = body.translate(constants)
         with target.folder() as folder:
             return body.as_chunk(numba_loops.load(translation, folder), constants)
 
@@ -55,7 +60,9 @@ class Numba(Backend):
 class _Body:
     """The descriptor in the form of a Loop's body. Rows taken by the iteration number become scanned inputs."""
 
-    def __init__(self, descriptor: Descriptor, form: LoopForm) -> None:
+    def __init__(self, descriptor: Descriptor) -> None:
+        form = descriptor.loop
+        assert form is not None
         self._descriptor, self._form = descriptor, form
         carried, captured = descriptor.inputs[1 : 1 + form.carried], descriptor.inputs[1 + form.carried :]
         self._large = [port for port in descriptor.constants if _size(port) > _LITERAL_UP_TO]
@@ -80,6 +87,13 @@ class _Body:
         )
         return to_onnx(body, None if constants is None else [constants[index] for index in small])
 
+    def translate(self, constants: Sequence[Array]) -> numba_loops.Translation:
+        types = [(numpy_dtype(port.type.dtype or ""), len(port.type.shape or ())) for port in self.arguments]
+        try:
+            return numba_loops.translate(self.model(constants), self._form.carried, len(self.scans), types)
+        except numba_loops.Declined as declined:
+            raise Declined(declined.reason) from None
+
     def as_chunk(self, compiled: numba_loops.Chunk, constants: Sequence[Array]) -> Built:
         old, first_emitted = self._descriptor, 2 + self._form.carried
         large = [array for port, array in zip(old.constants, constants, strict=True) if port in self._large]
@@ -102,11 +116,3 @@ class _Body:
 
 def _size(port: Port) -> int:
     return math.prod(dim for dim in port.type.shape or () if isinstance(dim, int))
-
-
-@cache
-def _installed_version() -> str:
-    try:
-        return importlib.metadata.version("numba")
-    except importlib.metadata.PackageNotFoundError:
-        return ""

@@ -26,8 +26,9 @@ _trials: dict[str, str | tuple[Type, ...]] = {}
 class OnnxRuntime(Backend):
     name = "onnxruntime"
 
-    def __init__(self) -> None:
-        self.version = onnxruntime().__version__
+    @property
+    def version(self) -> str:
+        return str(onnxruntime().__version__)
 
     def select(self, descriptor: Descriptor) -> Offer:
         return Offer(_DTYPES)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from op_kernels.backend import Backend, Choice, ask
+from op_kernels.backends.numba import Numba
 from op_kernels.join_kernels import Concatenate, Extend, Stack
 from op_kernels.loop_kernel import LoopKernel
 from op_kernels.onnx_front.describe import describe, describe_loop, region_inputs
@@ -26,7 +27,7 @@ _CHUNKED_UP_TO_BYTES = 2**24
 class Backends:
     for_nodes: Sequence[Backend]  # in order of preference
     base: Backend  # the one that may be given branches and chunks of loops
-    compiler: Backend  # takes over hot chunks
+    compiler: Numba  # takes over hot chunks
 
 
 @dataclass(frozen=True)
@@ -89,9 +90,9 @@ class Regions:
         if place is None:
             return None
         region = describe_loop(loop, self._opsets)
-        if region.weight_bytes > _CHUNKED_UP_TO_BYTES or isinstance(ask(base, region.descriptor), str):
+        if region.weight_bytes > _CHUNKED_UP_TO_BYTES or self._objection(base, region):
             return None
-        compiles = isinstance(ask(compiler, region.descriptor), Choice)
+        compiles = self._objection(compiler, region) is None
         report = partial(self._report, region, Choice(compiler if compiles else base))
         joins = {k: Concatenate(e.whole.name, e.axis) for k, e in enumerate(loop.emitted) if e.concatenated}
         return Kernel("loop", LoopKernel, (region, base, compiler if compiles else None, joins), place, report)
@@ -134,12 +135,17 @@ class Regions:
         outputs = [value for step in steps for value in makes(step)]
         return isinstance(ask(backend, describe(steps, outputs, self._opsets).descriptor), Choice)
 
+    def _objection(self, backend: Backend, region: Region) -> str | None:
+        answer, compiler = ask(backend, region.descriptor), self._backends.compiler
+        if isinstance(answer, str):
+            return answer
+        return compiler.rehearse(region.descriptor, region.constants) if backend is compiler else None
+
     def _report(self, region: Region, choice: Choice) -> dict[str, Any]:
         declined = {}
         for other in (*self._backends.for_nodes, self._backends.compiler):
             if other is not choice.backend:
-                answer = ask(other, region.descriptor)
-                declined[other.name] = answer if isinstance(answer, str) else f"{choice.backend.name} is preferred"
+                declined[other.name] = self._objection(other, region) or f"{choice.backend.name} is preferred"
         if choice.backend is self._backends.compiler:
             declined[self._backends.base.name] = "runs it until it is hot and compiled, and wherever that is slower"
         return {
