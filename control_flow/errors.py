@@ -37,14 +37,14 @@ _OUR_FOLDERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("control_flow", "op_
 _ROOT = os.path.dirname(os.path.dirname(__file__))
 
 
-def _is_ours(file: str) -> bool:
+def is_ours(file: str) -> bool:
     return file.startswith(_ROOT) and any(folder in file[len(_ROOT) :] for folder in _OUR_FOLDERS)
 
 
 def users_lines(error: BaseException) -> list[Line]:
     frames = traceback.walk_tb(error.__traceback__)
     lines = [Line(frame.f_code.co_filename, number, frame.f_code.co_name) for frame, number in frames]
-    return [line for line in lines if not _is_ours(line.file)]
+    return [line for line in lines if not is_ours(line.file)]
 
 
 def record(error: BaseException, where: str, callers: list[Line] | None = None) -> None:

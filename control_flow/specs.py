@@ -5,9 +5,12 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any, Self
 
 
@@ -77,6 +80,7 @@ class ProgramSpec:
         self.function = function
         self.place = place
         self.key = new_uid()
+        self.is_generator = inspect.isgeneratorfunction(function)
 
     @property
     def name(self) -> str:
@@ -85,3 +89,15 @@ class ProgramSpec:
     def variant(self, fuse: bool) -> Self:
         """The form of this program to compile. A front end may have a coarser one for fusing."""
         return self
+
+
+def unwrapped(value: Any) -> Any:
+    """What calling `value` calls, one step down, or None."""
+    if isinstance(value, partial):
+        return value.func
+    if isinstance(value, MethodType):
+        return value.__func__
+    if isinstance(value, InstanceSpec):
+        return value.__ops__.get("__call__")
+    method = inspect.getattr_static(type(value), "__call__", None)
+    return MethodType(method, value) if isinstance(method, FunctionType | ProgramSpec) else None  # type: ignore[arg-type]

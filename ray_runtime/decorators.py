@@ -31,8 +31,9 @@ class Op(OpSpec):
             return context.call_blocking(self, [*args, *kwargs.values()], tuple(kwargs), sys._getframe(1))
         if self.method is not None:
             raise RuntimeError(f"class op `{self.name}` was called inside an op. Call it from a program.")
-        if self.definition.target is None:
-            raise RuntimeError(f"op `{self.name}` is too large to pass to another op. Call it from a program.")
+        return self._call_inside_op(args, kwargs)
+
+    def _call_inside_op(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.contract.batch or self.contract.writes:
             return (self._direct or self._make_direct())([*args, *kwargs.values()], tuple(kwargs))
         return self.definition.target(*args, **kwargs)
@@ -41,14 +42,9 @@ class Op(OpSpec):
         """A separate op that does the same work at `place`."""
         if self.method is not None:
             raise TypeError(f"`{self.name}` is a method: call .on({place!r}) on its instance")
-        return _function_op(_moved(self.definition, place), self.contract)
+        return function_op(_moved(self.definition, place), self.contract)
 
     def _make_direct(self) -> PythonOp:
-        if self.definition.target is None:
-            raise RuntimeError(
-                f"op `{self.name}` was called from a thread that a program started. Call it from the program itself: "
-                "independent calls, such as those of a comprehension, already overlap."
-            )
         if self.definition not in _constructed:
             _constructed[self.definition] = construct(self.definition)
         self._direct = PythonOp(self, _constructed[self.definition])
@@ -56,7 +52,7 @@ class Op(OpSpec):
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """As a method of a class, this is the plain function: the class's instances make ops of it."""
-        if self.method is not None or not _is_method(self.definition.target):
+        if self.method is not None or not is_method(self.definition.target):
             return self
         return self.definition.target.__get__(instance, owner)
 
@@ -149,7 +145,7 @@ class Program(ProgramSpec):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         context = caller.get()
-        if context is not None and context is not INSIDE_OP and not inspect.isgeneratorfunction(self.function):
+        if context is not None and context is not INSIDE_OP and not self.is_generator:
             return context.call_program_blocking(self, [*args, *kwargs.values()], tuple(kwargs))
         if self.place is None:
             return self.function(*args, **kwargs)
@@ -162,7 +158,7 @@ class Program(ProgramSpec):
         return moved
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None or not _is_method(self.function) else functools.partial(self, instance)
+        return self if instance is None or not is_method(self.function) else functools.partial(self, instance)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -198,7 +194,7 @@ def op(
     if inspect.isgeneratorfunction(target):
         raise TypeError(f"op `{name}` is a generator. An op returns one value: yield from an @rr.program instead.")
     _check_writes(name, written, _parameter_names(target))
-    return _function_op(Definition(name, target, place, frozen), Contract(_positional(target), written, batch))
+    return function_op(Definition(name, target, place, frozen), Contract(_positional(target), written, batch))
 
 
 @overload
@@ -227,7 +223,7 @@ def check_arguments(name: str, signature: inspect.Signature, args: tuple[Any, ..
         raise TypeError(f"{name}{signature}: {error}") from None
 
 
-def _function_op(definition: Definition, contract: Contract) -> Op:
+def function_op(definition: Definition, contract: Contract) -> Op:
     made = Op(definition, None, contract)
     functools.update_wrapper(made, definition.target, updated=())
     return made
@@ -257,7 +253,7 @@ def _check_writes(name: str, writes: frozenset[str], parameters: Iterable[str]) 
         raise ValueError(f"writes={unknown!r}: `{name}` has no such parameter")
 
 
-def _is_method(function: object) -> bool:
+def is_method(function: object) -> bool:
     return inspect.isfunction(function) and _positional(function)[:1] == ("self",)
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import pickle
 import random
+import zlib
 from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
@@ -22,7 +23,9 @@ from numpy import ndarray
 Array = np.ndarray[Any, Any]
 Watch = list[Callable[[], bool]]  # each says whether a lent value is unchanged
 
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, np.bool_, np.int64, np.float32, np.float64})
+ATOMS = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, np.bool_, np.int64, np.float32, np.float64}
+)
 BORROW_FROM = 16 * 1024  # below this many bytes a copy costs about what a view does
 _SOLE = 2  # the reference count of `box[key]` when only the box holds it
 
@@ -52,10 +55,16 @@ def take(box: Any, key: Any) -> Any:
 
 
 def is_sole(box: Any, key: Any) -> bool:
-    """Whether `box[key]` is an array whose buffer nobody else can reach."""
-    if getrefcount(box[key]) != _SOLE or type(box[key]) is not ndarray:
+    """Whether `box[key]` is an array, or a plain container of them, that nobody else can reach."""
+    if type(box[key]) in ATOMS:
+        return True
+    if getrefcount(box[key]) != _SOLE:
         return False
-    return box[key].base is None or _has_sole_base(box[key])
+    value = box[key]
+    if type(value) is ndarray:
+        return value.flags.carray and (value.base is None or _has_sole_base(value))
+    keys = value if type(value) is dict else range(len(value)) if type(value) in (list, tuple) else None
+    return keys is not None and all(is_sole(value, inner) for inner in keys)
 
 
 def lend(value: Any, watch: Watch, may_borrow: bool) -> Any:
@@ -88,6 +97,18 @@ def size_of(value: Any) -> int:
     if isinstance(value, ndarray):
         return value.nbytes
     return 8 + sum(map(size_of, _shape_of(type(value)).parts(value)))
+
+
+def fingerprint(value: Any, running: int = 0) -> int:
+    """A checksum that is the same in every process. Of an object that passes by reference, it covers only the type."""
+    running = zlib.crc32(type(value).__name__.encode(), running)
+    if isinstance(value, ndarray) and not value.dtype.hasobject:
+        return zlib.crc32(value.tobytes(), zlib.crc32(repr((value.dtype, value.shape)).encode(), running))
+    if type(value) in ATOMS or isinstance(value, np.generic):
+        return zlib.crc32(pickle.dumps(value), running)
+    for part in _shape_of(type(value)).parts(value):
+        running = fingerprint(part, running)
+    return running
 
 
 def _own_item(box: Any, key: Any) -> Any:
@@ -225,6 +246,8 @@ def _shape_of(kind: type) -> _Shape:
         return _ArrayLike()
     if issubclass(kind, set | bytearray):
         return _Set(copy.copy)
-    if kind.__module__.startswith("numpy.random") or (issubclass(kind, random.Random) and kind is not random.SystemRandom):
+    if kind.__module__.startswith("numpy.random") or (
+        issubclass(kind, random.Random) and kind is not random.SystemRandom
+    ):
         return _Copied(pickle.dumps)
     return _IMMUTABLE if kind in ATOMS or issubclass(kind, np.generic | frozenset | slice | np.dtype) else _OBJECT

@@ -1,0 +1,1 @@
+"""What happens inside one op actor: calls, cells and strands, driven by messages."""

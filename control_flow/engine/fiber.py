@@ -1,0 +1,104 @@
+"""The bottom layer of a strand: waiting, without holding up the host's other runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from greenlet import greenlet
+
+from control_flow.engine.records import Abort
+from control_flow.engine.scope import Scope
+
+if TYPE_CHECKING:
+    from control_flow.engine.host import Host
+
+_MOST_ABORTS = 1000
+
+
+class Fiber:
+    def __init__(self, host: Host, scope: Scope) -> None:
+        self.host = host
+        self.scope = scope
+        self.clock = host.clock
+        self.greenlet: greenlet | None = None
+        self.task: Callable[[], None] | None = None
+        self.is_fork = False
+        self.forks = 0  # its own, unfinished
+        self.unsettled = False  # something must be done before the heap may change
+        self.borrowed = False  # a call holds an object by reference
+        self.snapshots: dict[int, tuple[Any, Any]] = {}
+        self._parked = False
+        self._aborts = 0
+
+    def wake(self) -> None:
+        if self._parked:
+            self._parked = False
+            self.host.runnable.append(self)  # type: ignore[arg-type]
+
+    def park(self) -> None:
+        """Returns when woken, which may be for nothing."""
+        self._parked = True
+        self.host.hub.switch()
+
+    def wait(self) -> None:
+        if self.snapshots:
+            self.snapshots.clear()
+        if not self.scope.aborted:
+            self.park()
+        if self.scope.aborted:
+            self.abort()
+
+    def abort(self) -> None:
+        self._aborts += 1
+        if self._aborts > _MOST_ABORTS:  # a loop around a bare `except`, which would spin for ever
+            self.give_up()
+        raise Abort
+
+    def give_up(self) -> None:
+        raise NotImplementedError
+
+    def pause(self) -> None:
+        """Lets other runs, and a cancellation, have their turn."""
+        self.clock.due = False
+        self.host.paused.append(self)  # type: ignore[arg-type]
+        self.host.hub.switch()
+        if self.scope.aborted:
+            self.abort()
+
+    def wait_for_calls(self, level: int) -> None:
+        scope = self.scope
+        scope.waiters[self] = level  # type: ignore[index]
+        try:
+            while scope.outstanding > level:
+                self.wait()
+        finally:
+            del scope.waiters[self]  # type: ignore[arg-type]
+
+    def join(self) -> None:
+        while self.forks:
+            self.wait()
+
+    def barrier(self) -> None:
+        """Waits until every earlier call has succeeded."""
+        if self.forks:
+            self.join()
+        if self.scope.outstanding and not self.is_fork:  # a fork is pure, and its calls are among its caller's
+            self.wait_for_calls(0)
+        if self.scope.aborted:
+            self.abort()
+        self.unsettled = self.borrowed = False
+        self.snapshots.clear()
+
+    def settle(self) -> None:
+        """Makes it safe to change the heap, and sends the calls that have been made so far."""
+        if self.borrowed:
+            self.barrier()
+        self.join()
+        self.unsettled = False
+        self.snapshots.clear()
+        self.flush()
+
+    def flush(self) -> None:
+        if self.scope.run in self.host.runs_with_mail:
+            self.host.flush()

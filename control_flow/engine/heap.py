@@ -1,0 +1,194 @@
+"""The middle layer of a strand: moving values between cells and the program's heap.
+
+Invariant: a cell is only ever in a lazy variable, an argument list or another cell. Once its value has come
+to the heap, the cell stands for that very object, so aliases behave as in Python.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from numpy import ndarray
+
+from control_flow.engine.fiber import Fiber
+from control_flow.engine.reading import UNREADABLE, can_send, try_read
+from control_flow.engine.records import FORKED, HEAP, HELD, PACKED, PENDING, SHARE_FROM, Cell, Failure
+from control_flow.messages import READ
+
+_DEEPEST_PACK = 8
+_PLAIN_ITERATORS = frozenset(
+    type(iter(sample)) for sample in ([], (), range(0), {}, {}.values(), {}.items(), ndarray(1))
+)
+
+
+class Heap(Fiber):
+    Cell = Cell
+    Unbound = NameError
+    RELEASED = frozenset({Cell, ndarray, list, tuple, dict})  # nothing can tell when one of these is let go
+
+    def want(self, value: Any) -> None:
+        """Has a value sent here, without waiting for it."""
+        if value.__class__ is Cell:
+            if value.state == PENDING:
+                self.host.issuer.want(value)
+            elif value.state == PACKED:
+                for item in value.value:
+                    self.want(item)
+
+    def force(self, value: Any) -> Any:
+        """The value itself, on the heap."""
+        while value.__class__ is Cell:
+            if value.state == HEAP:
+                value = value.value
+            elif value.state == HELD:
+                self._move_to_heap(value)
+            elif value.state == PACKED:
+                items = list(value.value)
+                self.force_all(items)
+                if value.state == PACKED:
+                    value.value, value.state = type(value.value)(items), HEAP
+            else:
+                self.await_cell(value)
+        return value
+
+    def force_all(self, values: list[Any]) -> None:
+        for value in values:
+            self.want(value)
+        for index in range(len(values)):
+            values[index] = self.force(values[index])
+
+    def await_cell(self, cell: Cell) -> None:
+        if cell.state == PENDING and not cell.coming:
+            self.host.issuer.want(cell)
+        cell.waiters.append(self)
+        while cell.state == PENDING or cell.state == FORKED:
+            self.wait()
+
+    def read(self, cell: Cell, read: tuple[str, bool, bool], *extras: Any) -> Any:
+        """Returns `UNREADABLE` if the program has to do the read on the value itself."""
+        source, is_metadata, brings = read
+        if extras and not can_send(extras):
+            return UNREADABLE
+        if cell.state == PENDING:
+            if brings or cell.coming:
+                self.await_cell(cell)
+            else:
+                args = [cell, source, is_metadata, *extras]
+                reply = self.host.issuer.call(self.scope, READ, cell.source, args, (), None, None).outputs[0]
+                is_whole, result = self.force(reply)
+                if not is_whole:
+                    return result
+                self.host.issuer.fill(cell, result)
+        return try_read(cell.value, source, extras) if cell.state == HELD else UNREADABLE
+
+    UNREADABLE = UNREADABLE
+
+    def pack(self, items: Any) -> Cell:
+        cell = Cell(0, self.scope.run, self.host.index, PACKED, items)
+        cell.depth = 0
+        for item in items:
+            self._nest(cell, item)
+        return cell
+
+    def unpack(self, value: Any, count: int) -> Any:
+        value = self.peel(value)
+        if value.__class__ is Cell and value.state == PACKED and len(value.value) == count:
+            return value.value
+        value = self.force(value)
+        if self.unsettled and not isinstance(value, tuple | list | ndarray):
+            self.settle()  # it may be a generator
+        return value
+
+    def append(self, receiver: Any, item: Any) -> None:
+        self.want(item)
+        if receiver.__class__ is Cell and receiver.state == PACKED and receiver.value.__class__ is list:
+            self._nest(receiver, item)
+            if receiver.state == PACKED:
+                receiver.value.append(item)
+                return
+        receiver, item = self.force(receiver), self.force(item)
+        self.settle()
+        receiver.append(item)
+
+    def hold(self, box: list[Any]) -> Any:
+        """A cell for a large value that nobody else can see, which is then sent to each place once."""
+        boundary = self.host.boundary
+        if boundary.is_sole(box, 0) and boundary.size_of(box[0]) >= SHARE_FROM:
+            return self.host.issuer.hold(self.scope.run, box.pop())
+        return box.pop()
+
+    def iterate(self, iterable: Iterable[Any]) -> Iterator[Any]:
+        iterator = iter(iterable)
+        return iterator if _is_plain(iterator) else self._settling(iterator)
+
+    def peel(self, value: Any) -> Any:
+        """What a cell has come to stand for, after waiting for a fork."""
+        while value.__class__ is Cell and value.state in (HEAP, FORKED):
+            if value.state == HEAP:
+                value = value.value
+            else:
+                self.await_cell(value)
+        return value
+
+    def detach(self, args: list[Any]) -> None:
+        """Makes arguments safe from whatever the program does next: each becomes a cell or a private value."""
+        for index in range(len(args)):
+            if args[index].__class__ is Cell and args[index].state > HELD:
+                args[index] = self.peel(args[index])
+                if args[index].__class__ is Cell and args[index].state == PACKED:
+                    args[index] = self.force(args[index])
+                self.detach(args)  # others may have changed while this one was awaited
+                return
+        atoms = self.host.boundary.atoms
+        for index in range(len(args)):
+            if args[index].__class__ is not Cell and type(args[index]) not in atoms:
+                args[index] = self._snapshot(args, index)
+
+    def _snapshot(self, args: list[Any], index: int) -> Any:
+        host, key = self.host, id(args[index])
+        if args[index].__class__ is ndarray and args[index].nbytes < SHARE_FROM:
+            return args[index].copy()
+        if key in host.constants:
+            if key not in self.scope.constants:
+                self.scope.constants[key] = host.issuer.hold(self.scope.run, args[index])
+            return self.scope.constants[key]
+        if key in self.snapshots:
+            return self.snapshots[key][1]
+        copy = host.boundary.take(args, index)
+        if copy.__class__ is not ndarray:
+            self.borrowed |= host.boundary.by_reference(copy)
+        elif copy is not args[index]:  # until the heap may change, one copy serves every call
+            copy = host.issuer.hold(self.scope.run, copy)
+            self.snapshots[key] = args[index], copy
+        return copy
+
+    def _move_to_heap(self, cell: Cell) -> None:
+        if cell.value.__class__ is Failure:
+            self.scope.fail(cell.id, cell.value.error, [])
+            self.abort()
+        box, cell.value = [cell.value], None
+        cell.value = self.host.boundary.take(box, 0)
+        cell.state, cell.lease = HEAP, None
+        if self.scope.outstanding and self.host.boundary.by_reference(cell.value):
+            self.borrowed = self.unsettled = True
+
+    def _nest(self, outer: Cell, item: Any) -> None:
+        if item.__class__ is Cell and item.state == PACKED:
+            if item is outer or item.depth >= _DEEPEST_PACK:
+                self.force(item)
+            else:
+                outer.depth = max(outer.depth, item.depth + 1)
+
+    def _settling(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        """Advancing a generator runs its code, which may change the heap."""
+        self.settle()
+        for item in iterator:
+            yield item
+            self.settle()
+
+
+def _is_plain(iterator: Any) -> bool:
+    if type(iterator) in (enumerate, zip):
+        return all(_is_plain(inner) for inner in iterator.__reduce__()[1] if not isinstance(inner, int))
+    return type(iterator) in _PLAIN_ITERATORS

@@ -1,0 +1,170 @@
+"""The calling side: sends each call to its op's actor, and each value straight to where it is needed.
+
+Calls wait in `unsent` until the program has to stop. By then it has usually said who wants their results,
+so the arrows leave with the call and `x = b(a(x))` costs one message each way.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+from control_flow import messages
+from control_flow.engine.records import HELD, PENDING, SHARE_FROM, Cell, Failure, Job, Lease
+from control_flow.engine.scope import Scope
+from control_flow.errors import Line
+
+if TYPE_CHECKING:
+    from control_flow.engine.host import Host
+
+
+class Issuer:
+    def __init__(self, host: Host, first_id: int) -> None:
+        self.host = host
+        self.here = host.index
+        self.next_id = first_id
+        self.unsent: list[Job] = []
+        self.awaited: dict[int, Job] = {}
+        self.expired: deque[tuple[int, int, list[int]]] = deque()
+
+    def hold(self, run: int, value: Any) -> Cell:
+        """A cell for a value that nobody else can write to."""
+        self.next_id += 1
+        return Cell(self.next_id - 1, run, self.here, HELD, value)
+
+    def call(
+        self,
+        scope: Scope,
+        op: int,
+        to: int,
+        args: list[Any],
+        keywords: tuple[str, ...],
+        parts: int | None,
+        line: Line | None,
+    ) -> Job:
+        """`args` are private values and PENDING or HELD cells. `parts` is how many the result unpacks into."""
+        id, run, is_local = self.next_id, scope.run, to == self.here
+        job = Job(run, id, op, args, keywords, parts is not None)
+        job.scope, job.line, job.catches, job.caller, job.host = scope, line, False, self.here, to
+        job.outputs = [Cell(id, run, to)] if parts is None else [Cell(id + k, run, to) for k in range(parts)]
+        self.next_id = id + (parts or 1)
+        scope.outstanding += 1
+        if is_local:
+            for cell in job.outputs:
+                cell.coming = True
+        else:
+            job.pins = []
+        for index in range(len(args)):
+            if args[index].__class__ is Cell:
+                self._connect(job, index, args[index])
+            elif not is_local:
+                args[index] = self.host.port.pack(args[index], to)
+        if not job.missing:
+            self._start(job)
+        return job
+
+    def want(self, cell: Cell) -> None:
+        """Has a PENDING cell's value sent here."""
+        if not cell.coming:
+            cell.coming = True
+            if cell.sent:
+                cell.dropped = True
+                self.host.executor.slots[cell.id] = cell
+                self.host.post(cell.source, messages.Forward(cell.run, cell.id, self.here))
+
+    def fill(self, cell: Cell, value: Any) -> None:
+        if cell.state != PENDING:
+            return  # a read brought it first
+        cell.value, cell.state = value, HELD
+        for waiter in cell.waiters:
+            if waiter.__class__ is tuple:
+                job, index = waiter
+                job.args[index] = value if job.host == self.here else self._for_remote(job, cell)
+                job.missing -= 1
+                if not job.missing:
+                    self._start(job)
+            elif waiter.__class__ is int:
+                self.host.post(waiter, messages.Value(cell.run, cell.id, self.host.port.pack(value, waiter)))
+            else:
+                waiter.wake()
+        cell.waiters.clear()
+
+    def dispatch(self) -> None:
+        post = self.host.post
+        for job in self.unsent:
+            arrows = [self._arrows(cell) for cell in job.outputs]
+            post(
+                job.host,
+                messages.Call(job.run, job.id, job.op, job.args, job.keywords, job.unpacks, arrows, job.context),
+            )
+            job.outputs = [cell for cell in job.outputs if cell.coming]
+            job.args = job.pins = []
+            self.awaited[job.id] = job
+        self.unsent.clear()
+        while self.expired:
+            run, id, holders = self.expired.popleft()
+            for holder in holders:
+                post(holder, messages.Drop(run, id))
+
+    def on_done(self, sender: int, done: messages.Done) -> None:
+        job, unpack = self.awaited.pop(done.id), self.host.port.unpack
+        self.finish(job, [unpack(value) for value in done.values], unpack(done.failure) if done.failure else None)
+
+    def finish(self, job: Job, values: list[Any], failure: Failure | None) -> None:
+        if failure is not None:
+            values = [failure] * len(job.outputs)
+            if not job.catches:
+                job.scope.fail(job.id, failure.error, [job.line] if job.line else [])
+        for index, cell in enumerate(job.outputs):
+            self.fill(cell, values[index])
+        job.outputs = []
+        job.scope.call_ended()
+
+    def _start(self, job: Job) -> None:
+        if job.host == self.here:
+            self.host.executor.ready.append(job)
+        else:
+            self.unsent.append(job)
+            self.host.runs_with_mail.add(job.run)
+
+    def _connect(self, job: Job, index: int, cell: Cell) -> None:
+        to = job.host
+        if cell.state == HELD:
+            job.args[index] = cell.value if to == self.here else self._for_remote(job, cell)
+        elif to == self.here or (cell.coming and (cell.sent or to != cell.source) and to not in (cell.lease or ())):
+            self.want(cell)
+            job.args[index] = None
+            job.missing += 1
+            cell.waiters.append((job, index))
+        else:
+            if self._lease(cell, to) and cell.sent:
+                self.host.post(cell.source, messages.Forward(cell.run, cell.id, to))
+            job.args[index] = messages.Slot(cell.id)
+            job.pins.append(cell)
+
+    def _for_remote(self, job: Job, cell: Cell) -> messages.Packed:
+        """A HELD cell as an argument. A large value stays with the receiver for as long as the cell lives."""
+        to, host = job.host, self.host
+        if to not in (cell.lease or ()):
+            if host.boundary.size_of(cell.value) < SHARE_FROM:
+                return host.port.pack(cell.value, to)
+            self._lease(cell, to)
+            host.post(to, messages.Value(cell.run, cell.id, host.port.pack(cell.value, to)))
+        job.pins.append(cell)
+        return messages.Slot(cell.id)
+
+    def _lease(self, cell: Cell, holder: int) -> bool:
+        """Returns whether this holder is new."""
+        if cell.lease is None:
+            cell.lease = Lease(cell, self.expired)
+        elif holder in cell.lease:
+            return False
+        cell.lease.append(holder)
+        return True
+
+    def _arrows(self, cell: Cell) -> list[int]:
+        cell.sent = True
+        if cell.coming:
+            return [*cell.lease, self.here] if cell.lease else [self.here]
+        self._lease(cell, cell.source)
+        return [*(cell.lease or ())]

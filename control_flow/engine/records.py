@@ -1,0 +1,147 @@
+"""The records that a host keeps about values and calls."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from control_flow.errors import Line
+from control_flow.messages import Context, Message, Packed
+
+if TYPE_CHECKING:
+    from control_flow.engine.scope import Scope
+
+PENDING, HELD, HEAP, PACKED, FORKED = range(5)
+SHARE_FROM = 4096  # bytes from which a value is sent to a host once, not with each call
+
+
+class Cell:
+    """Stands for a value that may be elsewhere, or not made yet.
+
+    PENDING: an op at `source` makes it. HELD: it is here, and nobody can write to it. HEAP: the program has it,
+    and may have changed it. PACKED: it is a tuple or list of cells. FORKED: another strand makes it.
+    """
+
+    __slots__ = ("coming", "depth", "dropped", "id", "lease", "run", "sent", "source", "state", "value", "waiters")
+
+    depth: int  # of a PACKED cell's nesting
+    dropped: bool  # a slot leaves its table once it is both dropped and filled
+
+    def __init__(self, id: int, run: int, source: int, state: int = PENDING, value: Any = None) -> None:
+        self.id = id
+        self.run = run
+        self.source = source
+        self.state = state
+        self.value = value
+        self.waiters: list[Any] = []  # strands, hosts to send it to, and (call, argument index) pairs
+        self.lease: Lease | None = None
+        self.coming = False  # it will be filled here
+        self.sent = False  # its call has left, so a new arrow needs a message
+
+
+class Lease(list[int]):
+    """The hosts that keep a cell's value. They are told to drop it when the program lets go of the cell."""
+
+    __slots__ = ("expired", "id", "run")
+
+    def __init__(self, cell: Cell, expired: deque[tuple[int, int, list[int]]]) -> None:
+        self.id = cell.id
+        self.run = cell.run
+        self.expired = expired
+
+    def __del__(self) -> None:
+        self.expired.append((self.run, self.id, self[:]))
+
+
+class Failure(NamedTuple):
+    """An error in place of a value. It follows the value's arrows, so that everything that waits is freed."""
+
+    error: BaseException
+
+
+class Job:
+    """One call of an op or program, as its caller or its actor sees it."""
+
+    __slots__ = (
+        *("args", "arrows", "caller", "catches", "context", "host", "id", "keywords", "line", "missing", "op"),
+        *("outputs", "pins", "run", "scope", "unpacks"),
+    )
+
+    # Of a call made here:
+    scope: Scope
+    line: Line | None
+    outputs: list[Cell]
+    catches: bool  # its error goes to the statement that made it, not to the run
+    pins: list[Cell]  # must not be dropped before the call has left
+    # Of one made elsewhere:
+    arrows: list[list[int]]
+
+    def __init__(self, run: int, id: int, op: int, args: list[Any], keywords: tuple[str, ...], unpacks: bool) -> None:
+        self.run = run
+        self.id = id
+        self.op = op
+        self.args = args
+        self.keywords = keywords
+        self.unpacks = unpacks
+        self.missing = 0
+        self.caller = self.host = 0
+        self.context: Context | None = None
+
+
+class Route(NamedTuple):
+    """Where an op or program is, and how its calls are ordered."""
+
+    index: int  # type: ignore[assignment]
+    host: int
+    name: str
+    place: str
+    owner: str  # the same for all methods of one instance
+    has_effects: bool
+    is_program: bool
+
+
+class Kernel(Protocol):
+    where: str
+    batch: int | None
+
+    def __call__(self, args: list[Any], keywords: tuple[str, ...] = (), on_heap: bool = True) -> Any: ...
+
+    def call_many(self, calls: list[tuple[list[Any], tuple[str, ...]]]) -> list[Any]: ...
+
+
+class Boundary(NamedTuple):
+    """The identity kernel's rules for values."""
+
+    atoms: frozenset[type]
+    own: Callable[[Any], Any]
+    take: Callable[[Any, Any], Any]
+    is_sole: Callable[[Any, Any], bool]
+    size_of: Callable[[Any], int]
+    by_reference: Callable[[Any], bool]
+    caller: ContextVar[Any]
+
+
+class Port(Protocol):
+    """A host's way out. `pack` and `unpack` turn what they cannot handle into a failure."""
+
+    def pack(self, value: Any, to: int) -> Packed: ...
+
+    def unpack(self, packed: Packed) -> Any: ...
+
+    def send(self, to: int, messages: list[Message]) -> None: ...
+
+
+class Clock:
+    """`due` is set from outside when whatever is running has had its turn."""
+
+    __slots__ = ("due", "now")
+
+    def __init__(self, now: Callable[[], float]) -> None:
+        self.due = False
+        self.now = now
+
+
+class Abort(BaseException):
+    """Unwinds a strand whose run has failed or was cancelled."""

@@ -1,0 +1,98 @@
+"""The front end's whole job: from programs to the graph of each function that they may call."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import FunctionType
+
+from control_flow.frontend.blocking import BlockingLine, blocking_lines
+from control_flow.frontend.callees import Analysis, Callees, Survey, function_of
+from control_flow.frontend.effects import Effects
+from control_flow.frontend.expressions import Expressions
+from control_flow.frontend.refusals import refuse_outside_changes
+from control_flow.frontend.statements import Statements
+from control_flow.graph import Callee, Effect, Function
+from control_flow.specs import OpSpec, ProgramSpec
+from control_flow.syntax import own_scope
+
+
+@dataclass
+class Module:
+    functions: dict[FunctionType, Function]
+    blocking: list[BlockingLine]
+    callees: dict[FunctionType, list[Callee]]  # blocking calls included, in the order of evaluation
+    effectful: set[FunctionType]  # may call a class op that is not frozen, or any op for its effect
+
+
+def build_module(programs: Iterable[ProgramSpec], roots: Iterable[ProgramSpec], survey: Survey) -> Module:
+    callees = Callees(survey)
+    for function in filter(None, map(function_of, programs)):
+        callees.add_root(function)
+    analyses = callees.analyses
+    for analysis in analyses.values():
+        refuse_outside_changes(analysis.scope)
+    effects = {function: Effects(analysis) for function, analysis in analyses.items()}
+    reached = {function: _in_order(analysis) for function, analysis in analyses.items()}
+
+    def has_result(callee: Callee) -> bool:
+        analysis = analyses.get(function_of(callee))  # type: ignore[arg-type]
+        parts = own_scope(analysis.scope.tree.body) if analysis else ()
+        return not analysis or any(isinstance(part, ast.Return) and part.value for part in parts)
+
+    effectful = _with_callers(callees, lambda analysis: _has_effects(analysis, has_result))
+    impure = effectful | _with_callers(
+        callees, lambda analysis: effects[analysis.scope.function].of(analysis.scope.tree.body, True) > Effect.LOCAL
+    )
+
+    def is_pure(callee: Callee) -> bool:
+        return not callee.definition.stateful if isinstance(callee, OpSpec) else function_of(callee) not in impure
+
+    functions = {}
+    for function, analysis in analyses.items():
+        scope, lift = analysis.scope, Expressions(analysis, effects[function], is_pure)
+        body = Statements(lift, has_result).function()
+        variables, known = scope.variables | lift.temporaries, effects[function].known_callees
+        functions[function] = Function(
+            function, scope.tree, body, scope.parameters, variables, scope.captured, function not in impure, known
+        )
+    entered = {program.function for program in roots}
+    lines = {line for key, built in functions.items() for line in blocking_lines(built, callees, key in entered)}
+    for function, reason in callees.opaque.items():
+        lines.add(BlockingLine(function.__code__.co_filename, function.__code__.co_firstlineno, f"in {reason}"))
+    return Module(functions, sorted(lines), reached, effectful)
+
+
+def _in_order(analysis: Analysis) -> list[Callee]:
+    calls = sorted(analysis.candidates, key=lambda call: (call.end_lineno, call.end_col_offset))  # type: ignore[attr-defined]
+    return list(dict.fromkeys(callee for call in calls for callee in analysis.candidates[call]))
+
+
+def _has_effects(analysis: Analysis, has_result: Callable[[Callee], bool]) -> bool:
+    called = (callee for found in analysis.candidates.values() for callee in found)
+    if any(isinstance(callee, OpSpec) and callee.definition.stateful for callee in called):
+        return True
+    statements = (part.value for part in ast.walk(analysis.scope.tree) if isinstance(part, ast.Expr))
+    discarded = (
+        part
+        for value in statements
+        for part in ([value] if isinstance(value, ast.Call | ast.Yield) else ast.walk(value))
+    )
+    return any(has_result(callee) for part in discarded for callee in analysis.candidates.get(part, []))
+
+
+def _with_callers(callees: Callees, holds: Callable[[Analysis], bool]) -> set[FunctionType]:
+    """The functions of which `holds` is true or unknown, and all that call them."""
+    found = set(callees.opaque)
+    stack = [
+        analysis
+        for analysis in callees.analyses.values()
+        if holds(analysis) or any(function_of(c) in found for some in analysis.candidates.values() for c in some)
+    ]
+    while stack:
+        analysis = stack.pop()
+        if analysis.scope.function not in found:
+            found.add(analysis.scope.function)
+            stack += analysis.callers
+    return found

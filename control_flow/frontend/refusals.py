@@ -1,0 +1,62 @@
+"""What cannot be made right: a program that changes its globals, of which each actor has only a copy."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+from collections import deque
+
+import numpy as np
+
+from control_flow.errors import CompileError
+from control_flow.frontend.scope import UNKNOWN, Scope
+from control_flow.syntax import bound, line_of
+
+MUTATING_METHODS = frozenset(
+    {"add", "append", "appendleft", "clear", "discard", "extend", "fill", "insert", "pop", "popitem", "popleft"}
+    | {"put", "remove", "resize", "reverse", "setdefault", "sort", "update"}
+)
+
+
+def refuse_outside_changes(scope: Scope) -> None:
+    for part in ast.walk(scope.tree):
+        name = _changed_name(scope, part)
+        if name is not None:
+            file, line = scope.function.__code__.co_filename, line_of(part)
+            raise CompileError(
+                f"{file}:{line}: `{scope.tree.name}` changes `{name}`, which is a global or closure variable. "
+                "An actor has only a copy of it, so the change would be lost.\n"
+                f"    {linecache.getline(file, line).strip()}\n"
+                f"Pass `{name}` as an argument and return it, or keep it in a class op."
+            )
+
+
+def _changed_name(scope: Scope, part: ast.AST) -> str | None:
+    match part:
+        case ast.Name(ctx=ast.Store() | ast.Del()) if part.id in scope.outer:
+            return part.id
+        case ast.FunctionDef() if part is not scope.tree:
+            declared = {name for inner in part.body if isinstance(inner, ast.Global) for name in inner.names}
+            return min(declared & bound(part.body), default=None)
+        case ast.Subscript(ctx=ast.Store() | ast.Del()) | ast.Attribute(ctx=ast.Store() | ast.Del()):
+            root = _root(part)
+            return root.id if isinstance(root, ast.Name) and scope.constant(root) is not UNKNOWN else None
+        case ast.Call(func=ast.Attribute(attr=method, value=receiver)) if method in MUTATING_METHODS:
+            while isinstance(receiver, ast.Subscript):
+                receiver = receiver.value
+            plain = isinstance(scope.constant(receiver), list | dict | set | deque | np.ndarray)
+            whole = receiver is part.func.value  # type: ignore[attr-defined]
+            return ast.unparse(receiver) if plain and (whole or _holds_containers(scope.constant(receiver))) else None
+    return None
+
+
+def _root(expr: ast.expr) -> ast.expr:
+    while isinstance(expr, ast.Subscript | ast.Attribute):
+        expr = expr.value
+    return expr
+
+
+def _holds_containers(value: object) -> bool:
+    """Tells `logs[k].append(x)` from `servers[k].update(x)`, where `update` is an op."""
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
+    return all(isinstance(item, list | dict | set | deque) for item in items)

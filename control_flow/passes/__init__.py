@@ -1,0 +1,1 @@
+"""Rewrites and annotations of the graph, one a file."""

@@ -1,0 +1,58 @@
+"""Lets independent calls overlap.
+
+A pure statement that looks at an op's result has to wait for it, and would hold up every call below.
+This pass moves calls ahead of such statements, and marks the program calls that may run beside their caller.
+"""
+
+from __future__ import annotations
+
+from control_flow.graph import Append, Bind, Call, Effect, ForEach, Node, Pack, Region, Statement, Unpack
+from control_flow.syntax import bound, inputs, needed, strict_source
+
+
+def overlap(region: Region, in_collecting_loop: bool = False) -> None:
+    for node in region:
+        collects = isinstance(node, ForEach) and (node.is_map or any(isinstance(n, Append) for n in node.body))
+        for inner in node.regions:
+            overlap(inner, collects or (in_collecting_loop and not isinstance(node, ForEach)))
+    region[:] = _calls_first(region)
+    _mark_forks(region, in_collecting_loop)
+
+
+def _calls_first(region: Region) -> Region:
+    ordered: Region = []
+    waiting: Region = []
+    results: set[str] = set()  # may be on their way
+    read: set[str] = set()  # by the waiting nodes
+    written: set[str] = set()
+    for node in region:
+        reads, writes = set(inputs(node)), {*node.outputs, *bound(strict_source(node))}
+        if not _is_movable(node):
+            ordered += [*waiting, node]
+            waiting, read, written = [], set(), set()
+        elif reads & written or writes & read or writes & written or results.intersection(needed(strict_source(node))):
+            waiting.append(node)
+            read |= reads
+            written |= writes
+        else:
+            ordered.append(node)
+        if isinstance(node, Call) or (isinstance(node, Bind | Pack | Unpack) and reads & results):
+            results |= writes
+    return ordered + waiting
+
+
+def _is_movable(node: Node) -> bool:
+    if node.effect > Effect.SLOW:
+        return False
+    return node.movable if isinstance(node, Call) else isinstance(node, Statement | Bind | Pack)
+
+
+def _mark_forks(region: Region, in_collecting_loop: bool) -> None:
+    following: Call | None = None
+    for node in reversed(region):
+        if isinstance(node, Call):
+            has_sibling = following is not None and not set(node.outputs).intersection(inputs(following))
+            node.forks = (has_sibling or in_collecting_loop) and not (node.only_ops or node.discarded or node.tail)
+            following = node
+        elif node.effect > Effect.SLOW:
+            following = None

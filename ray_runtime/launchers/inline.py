@@ -1,0 +1,50 @@
+"""The same actors, each on a thread of this process."""
+
+from __future__ import annotations
+
+from concurrent.futures import Future
+from typing import Any
+
+from ray_runtime.launchers.base import Events, Launcher, Seat, in_thread
+from ray_runtime.transport.endpoint import Address
+from ray_runtime.transport.wire import Packet
+from ray_runtime.worker import Settings, Worker
+
+_STOP_SECONDS = 0.2  # a thread cannot be killed, so one that is stuck in an op is left to end by itself
+
+
+class _HandOver:
+    store_bytes = 0
+
+    def __init__(self, driver: Events) -> None:
+        self._driver = driver
+
+    def carry(self, sender: int, to: Address, packet: Packet) -> None:
+        (to.handle or self._driver).deliver(sender, packet)
+
+    def forget(self) -> None:
+        pass
+
+
+class _Thread:
+    def __init__(self, worker: Worker) -> None:
+        self.for_carrier = worker
+
+    def ask(self, method: str, *args: Any) -> Future[Any]:
+        return in_thread(getattr(self.for_carrier, method), *args)
+
+    def kill(self) -> None:
+        self.for_carrier.stop()
+        self.for_carrier.thread.join(_STOP_SECONDS)
+
+
+class InlineLauncher(Launcher):
+    uses_links = False
+    has_own_processes = False
+
+    def __init__(self, events: Events) -> None:
+        super().__init__(events)
+        self.carrier = _HandOver(events)
+
+    def start(self, seat: Seat, settings: Settings) -> _Thread:
+        return _Thread(Worker(settings, self.node, None, self.carrier))

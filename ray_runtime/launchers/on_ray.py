@@ -1,0 +1,96 @@
+"""Each op actor as a Ray actor. Ray places, starts and watches them, and they die with the driver."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import threading
+from concurrent.futures import Future
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from ray_runtime.launchers import ray_cluster
+from ray_runtime.launchers.base import Died, Events, Launcher, Seat
+from ray_runtime.launchers.ray_actor import CONCURRENCY, OpActor, RayCarrier
+from ray_runtime.launchers.ray_placement import Reservations
+from ray_runtime.shipment import Shipment
+from ray_runtime.worker import Settings
+
+_RemoteOpActor: Any = ray.remote(OpActor)
+
+
+class _Actor:
+    def __init__(self, handle: Any, serial: int, events: Events) -> None:
+        self.for_carrier = handle
+        self._puller = threading.Thread(target=self._pull, args=(serial, events), name="ray-runtime-pull", daemon=True)
+        self._puller.start()
+
+    def ask(self, method: str, *args: Any) -> Future[Any]:
+        answer: Future[Any] = Future()
+
+        def pass_on(outcome: Future[Any]) -> None:
+            error = outcome.exception()
+            if error is None:
+                answer.set_result(outcome.result())
+            else:
+                answer.set_exception(error if isinstance(error, RayTaskError) else Died(_cause(error)))
+
+        self.for_carrier.ask.remote(method, *args).future().add_done_callback(pass_on)
+        return answer
+
+    def kill(self) -> None:
+        if ray.is_initialized():
+            with contextlib.suppress(RayError, ValueError):  # ValueError: it was in a cluster that has been shut down
+                ray.kill(self.for_carrier)
+            self._puller.join(2)
+
+    def _pull(self, serial: int, events: Events) -> None:
+        try:
+            while True:
+                self._pull_once(serial, events)
+        except Exception as error:
+            events.lost(serial, _cause(error))
+
+    def _pull_once(self, serial: int, events: Events) -> None:
+        for packet in ray.get(self.for_carrier.pull.remote()):
+            buffers = [ray.get(part) if isinstance(part, ray.ObjectRef) else part for part in packet.buffers]
+            events.deliver(serial, packet._replace(buffers=buffers))
+
+
+class RayLauncher(Launcher):
+    has_store = True
+
+    def __init__(self, events: Events, inline_limit: int, spread: bool, start_timeout: float) -> None:
+        super().__init__(events)
+        self.owns_the_machine = ray_cluster.connect()
+        self.reaches_actors = not ray_cluster.is_client()
+        self.node = ray.get_runtime_context().get_node_id() if self.reaches_actors else "client"
+        self.carrier = RayCarrier(inline_limit, events.lost)
+        self._reservations = Reservations(spread, start_timeout)
+
+    def reserve(self, seats: list[Seat]) -> None:
+        self._reservations.reserve(seats)
+
+    def start(self, seat: Seat, settings: Settings) -> _Actor:
+        remote = _RemoteOpActor.options(max_concurrency=CONCURRENCY, **self._reservations.options(seat))
+        return _Actor(remote.remote(settings, not self.owns_the_machine), settings.serial, self.events)
+
+    def wait(self, future: Future[Any], seat: Seat) -> Any:
+        self._reservations.wait_for_actor(lambda seconds: bool(concurrent.futures.wait([future], seconds).done), seat)
+        return future.result()
+
+    def keep(self, shipment: Shipment) -> Any:
+        return ray.put(shipment)
+
+    def close(self) -> None:
+        if ray.is_initialized():
+            with contextlib.suppress(RayError, ValueError):
+                self._reservations.release()
+
+
+def _cause(error: BaseException) -> str:
+    """Ray's text opens with a block of ids. The reason is after it."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip() and not line.startswith("\t")]
+    return " ".join(lines[1:] or lines)[:600] or type(error).__name__

@@ -1,0 +1,75 @@
+"""The Ray actor around a worker, and the carrier that takes packets by Ray calls and the object store."""
+
+from __future__ import annotations
+
+import os
+import queue
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from control_flow.messages import DRIVER
+from ray_runtime.transport.endpoint import Address
+from ray_runtime.transport.wire import Packet
+from ray_runtime.worker import Settings, Worker
+
+CONCURRENCY = 8  # threads for requests; one waits in `pull`
+
+
+class RayCarrier:
+    """A reference only ever travels in a Ray call, so that Ray counts it."""
+
+    def __init__(self, inline_limit: int, on_failure: Callable[[int, str], None]) -> None:
+        self.store_bytes = 0
+        self.for_driver: queue.SimpleQueue[Packet] = queue.SimpleQueue()
+        self._inline_limit = inline_limit
+        self._on_failure = on_failure
+        self._stored: dict[tuple[int, int], tuple[Any, Any]] = {}
+
+    def carry(self, sender: int, to: Address, packet: Packet) -> None:
+        parts = [self._put(buffer, to) if len(buffer) > self._inline_limit else buffer for buffer in packet.buffers]
+        if to.host == DRIVER:
+            self.for_driver.put(packet._replace(buffers=parts))
+            return
+
+        def check(outcome: Any) -> None:  # Ray drops the error of a call that nobody looks at
+            if outcome.exception() is not None:
+                self._on_failure(to.serial, f"a message could not reach it: {outcome.exception()}")
+
+        to.handle.deliver.remote(sender, packet.number, packet.body, *parts).future().add_done_callback(check)
+
+    def forget(self) -> None:
+        if self._stored:
+            self._stored.clear()
+
+    def _put(self, buffer: Any, to: Address) -> Any:
+        """Once, however many consumers. Holding the buffer keeps its array from being moved and changed."""
+        key = buffer.address, len(buffer)
+        if key not in self._stored:
+            self._stored[key] = buffer, ray.put(buffer)
+            self.store_bytes += len(buffer) * (to.host != DRIVER)
+        return self._stored[key][1]
+
+
+def has_tls() -> bool:
+    return os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true")
+
+
+class OpActor:
+    def __init__(self, settings: Settings, listens_on_tcp: bool) -> None:
+        self._carrier = RayCarrier(settings.inline_limit or 0, lambda serial, cause: self._worker.report(serial, cause))
+        settings.uses_links &= not has_tls()  # links are not encrypted
+        ip = ray.util.get_node_ip_address() if listens_on_tcp else None
+        self._worker: Worker = Worker(settings, ray.get_runtime_context().get_node_id(), ip, self._carrier)
+
+    def ask(self, method: str, *args: Any) -> Any:
+        return getattr(self._worker, method)(*args)
+
+    def deliver(self, sender: int, number: int, body: bytes, *buffers: Any) -> None:
+        self._worker.deliver(sender, Packet(number, body, list(buffers)))
+
+    def pull(self) -> list[Packet]:
+        """The driver is no actor, so it keeps one of these calls waiting. That is also how it sees a death."""
+        waiting = self._carrier.for_driver
+        return [waiting.get(), *(waiting.get() for _ in range(waiting.qsize()))]

@@ -1,0 +1,43 @@
+"""Packs each host's part of a plan."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from control_flow.specs import Definition
+from op_kernels.identity import by_reference
+from ray_runtime.pickling import Pickler, Purpose
+from ray_runtime.pipeline import Addition
+from ray_runtime.plan import HostPlan, Plan
+from ray_runtime.shipment import Methods, Shipment
+from ray_runtime.survey import Survey, pickled
+from ray_runtime.transport.codec import IN_MESSAGE_LIMIT, arrow_buffer
+
+
+def pack(plan: Plan, survey: Survey, host: HostPlan, addition: Addition) -> Shipment:
+    """Large buffers are views of the user's arrays: the launcher takes its own copy."""
+
+    def dumps(purpose: Purpose, value: Any, name: str) -> list[Any]:
+        parts = pickled(Pickler(purpose, survey.chosen, host.place), value, f"`{name}`")
+        return [bytes(part) if len(part) <= IN_MESSAGE_LIMIT else arrow_buffer(part) for part in parts]
+
+    shipment = Shipment(dict(plan.routes) if host.control else {}, actors=dict(host.lone_actors))
+    if addition.programs:
+        programs = {plan.routes[program.key].index: program for program in addition.programs}
+        contents = programs, host.control[-1].at_home(), host.control[-1].entrances
+        shipment.programs = dumps(Purpose.PROGRAM, contents, addition.programs[0].name)
+    methods: dict[Definition, Methods] = {}
+    for op in addition.ops:
+        methods.setdefault(op.definition, []).append((plan.routes[op.key].index, op.method, op.contract))
+    if methods:
+        bare = [
+            (dataclasses.replace(d, constructor=d.constructor and ((), {}), describe=None), m)
+            for d, m in methods.items()
+        ]
+        shipment.ops = dumps(Purpose.OP, bare, "` or `".join(definition.name for definition in methods))
+    for definition in methods:
+        if definition.constructor is not None:
+            parts = dumps(Purpose.OP, definition.constructor, definition.name)
+            shipment.constructors[definition.uid] = parts, by_reference(definition.constructor)
+    return shipment

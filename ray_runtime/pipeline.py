@@ -1,0 +1,203 @@
+"""The one compile pipeline: from programs and ops to a plan. `Runtime` and `explain` both use it."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from control_flow.actors import ExitActor, SwitchActor
+from control_flow.engine.records import Route
+from control_flow.frontend.callees import function_of
+from control_flow.frontend.module import build_module
+from control_flow.graph import Call, Callee, Function, calls
+from control_flow.passes.fusion import fuse
+from control_flow.passes.liveness import mark_releases
+from control_flow.passes.lowering import lower
+from control_flow.passes.overlap import overlap
+from control_flow.passes.placement import place_values
+from control_flow.scheduler import ControlNodeScheduler
+from control_flow.specs import InstanceSpec, OpSpec, ProgramSpec
+from op_kernels.python_kernels import build_kernels
+from ray_runtime.arrows import arrows_of
+from ray_runtime.plan import Entry, HostPlan, Plan
+from ray_runtime.survey import Survey
+
+_COMPILER_STACK = 20_000  # a long `elif` chain is a deep tree
+
+
+@dataclass
+class Addition:
+    """What one compilation adds to one host."""
+
+    ops: list[OpSpec] = field(default_factory=list)
+    programs: list[ProgramSpec] = field(default_factory=list)
+
+
+def compile_into(plan: Plan, survey: Survey, roots: Iterable[Any]) -> dict[HostPlan, Addition]:
+    """Adds `roots`, and all that they lead to, to the plan."""
+    with _deep_stack():
+        return _Compilation(plan, survey, [_checked(root) for root in roots]).run()
+
+
+def _checked(root: Any) -> Any:
+    if not isinstance(root, OpSpec | InstanceSpec | ProgramSpec):
+        hint = "Make an instance of it first." if hasattr(root, "__template__") else "Decorate it with @rr.program."
+        raise TypeError(f"expected a program or an op, not {root!r}. {hint}")
+    return root
+
+
+@contextlib.contextmanager
+def _deep_stack() -> Iterator[None]:
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(before, _COMPILER_STACK))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(before)
+
+
+class _Compilation:
+    def __init__(self, plan: Plan, survey: Survey, roots: list[Any]) -> None:
+        self.plan = plan
+        self.survey = survey
+        self.met = survey.met_in(roots, f"`{getattr(roots[0], 'name', roots[0])}`")
+        self.roots = [survey.chosen(root) for root in roots if isinstance(root, ProgramSpec)]
+        self.module = build_module(self.met.programs.values(), self.roots, survey)
+        self.additions: dict[HostPlan, Addition] = {}
+        self.by_place = {host.place: host for host in plan.hosts if plan.fuse or host.control}
+        self.by_definition = {op.definition.uid: host for host in plan.hosts for op in host.ops}
+
+    def run(self) -> dict[HostPlan, Addition]:
+        for function in self.module.functions.values():
+            overlap(function.body)
+        self._name_places()
+        for op in self.met.ops.values():
+            if op.key not in self.plan.routes:
+                self._add_op(op)
+        placed = [program for program in self.met.programs.values() if program.place and not program.is_generator]
+        starting = [program for program in dict.fromkeys(self.roots + placed) if program.key not in self.plan.routes]
+        for program in starting:
+            self._add_program(program)
+        leads_to = {program.key: self._routes_met_in(program) for program in starting}
+        for host, addition in list(self.additions.items()):
+            if addition.programs:
+                self._schedule(host, addition.programs, [r for p in addition.programs for r in leads_to[p.key]])
+        for program in starting:
+            hosts = {route.host for route in leads_to[program.key]}
+            hosts.update(away for i in list(hosts) for set in self.plan.hosts[i].control for away in set.away.values())
+            route = self.plan.routes[program.key]
+            self.plan.entries[program.key] = Entry(program, route, frozenset(hosts), program.is_generator)
+        self.plan.programs.update(self.met.programs)
+        self.plan.blocking = sorted({*self.plan.blocking, *self.module.blocking})
+        return self.additions
+
+    def _name_places(self) -> None:
+        """A definition with no place gets one named after it, numbered if another has that name already."""
+        places = self.plan.places
+        taken = {op.definition.name for host in self.plan.hosts for op in host.ops if op.definition.place is None}
+        taken.update(place for place in places.values() if "#" in place)
+        copies: dict[str, int] = {}
+        for definition in (op.definition for op in self.met.ops.values() if op.definition.uid not in places):
+            place = definition.place or definition.name
+            while definition.place is None and place in taken:
+                copies[definition.name] = copies.get(definition.name, 1) + 1
+                place = f"{definition.name}#{copies[definition.name]}"
+            places[definition.uid] = place
+            taken.update([] if definition.place else [place])
+
+    def _host_at(self, place: str) -> HostPlan:
+        if place not in self.by_place:
+            self.by_place[place] = self.plan.add_host(place if self.plan.fuse else f"statements@{place}", place)
+        return self.by_place[place]
+
+    def _add_op(self, op: OpSpec) -> None:
+        definition, place = op.definition, self.plan.places[op.definition.uid]
+        if definition.uid not in self.by_definition:
+            host = self._host_at(place) if self.plan.fuse else self.plan.add_host(definition.name, place)
+            self.by_definition[definition.uid] = host
+        host = self.by_definition[definition.uid]
+        host.ops.append(op)
+        self.additions.setdefault(host, Addition()).ops.append(op)
+        route = Route(len(self.plan.routes), host.index, op.name, place, definition.uid, definition.stateful, False)
+        self.plan.routes[op.key] = route
+        self.plan.entries[op.key] = Entry(op, route, frozenset([host.index]), False)
+
+    def _add_program(self, program: ProgramSpec) -> None:
+        host = self._host_at(program.place or self._first_place(program))
+        host.programs.append(program)
+        self.additions.setdefault(host, Addition()).programs.append(program)
+        met = self.survey.met_in(program, program.name).ops.values()
+        has_effects = program.function in self.module.effectful or any(op.definition.stateful for op in met)
+        index = len(self.plan.routes)
+        self.plan.routes[program.key] = Route(
+            index, host.index, program.name, host.place, program.key, has_effects, True
+        )
+
+    def _first_place(self, program: ProgramSpec) -> str:
+        stack: list[Callee] = [*list(self.survey.met_in(program, program.name).ops.values())[:1], program]
+        seen = set()
+        while stack:
+            callee = stack.pop()
+            if isinstance(callee, OpSpec):
+                return self.plan.places[callee.definition.uid]
+            if isinstance(callee, ProgramSpec) and callee.place:
+                return callee.place
+            if (function := function_of(callee)) not in seen:
+                seen.add(function)
+                stack += self.module.callees.get(function, [])[::-1]  # type: ignore[arg-type]
+        return program.name
+
+    def _routes_met_in(self, program: ProgramSpec) -> list[Route]:
+        met = self.survey.met_in(program, program.name)
+        placed = [key for key, other in met.programs.items() if other.place and key in self.plan.routes]
+        return [self.plan.routes[key] for key in (program.key, *met.ops, *placed)]
+
+    def _schedule(self, host: HostPlan, programs: list[ProgramSpec], routes: list[Route]) -> None:
+        batched = {self.plan.routes[op.key].index for op in host.ops if op.contract.batch}
+
+        def is_here(callee: Callee) -> bool:
+            return isinstance(callee, OpSpec) and self.plan.routes[callee.key].host == host.index
+
+        def is_local(call: Call) -> bool:
+            return all(is_here(c) and self.plan.routes[c.key].index not in batched for c in call.candidates)  # type: ignore[union-attr]
+
+        alone = all(route.host == host.index and route.index not in batched for route in routes)
+        scheduler = ControlNodeScheduler(self.plan.actor_ids, lambda actor, f: self._own_host(host, actor, f))
+        for function in self._functions_at(host, programs):
+            fuse(function.body, is_local, alone)
+            placement = place_values(function, lambda call: any(map(is_here, call.candidates)))
+            mark_releases(function)
+            blocks = lower(function.body)
+            scheduler.add(function, blocks, build_kernels(function, placement, blocks), may_fork=not alone)
+            host.functions.append(function)
+            host.arrows += arrows_of(function, placement, host.index, self.plan.routes)
+        host.control.append(actors := scheduler.validated())
+        for id, index in actors.away.items():
+            self.plan.hosts[index].lone_actors[id] = actors.actors[id]
+
+    def _functions_at(self, host: HostPlan, programs: list[ProgramSpec]) -> list[Function]:
+        """Those that share this place's heap."""
+        found: list[Callee] = list(programs)
+        functions: dict[Any, Function] = {}
+        for callee in found:
+            is_away = isinstance(callee, ProgramSpec) and callee.place not in (None, host.place)
+            function = self.module.functions.get(function_of(callee))  # type: ignore[arg-type]
+            if function and not is_away and function.original not in functions:
+                functions[function.original] = function
+                found += self.module.callees[function.original]
+        return list(functions.values())
+
+    def _own_host(self, home: HostPlan, actor: SwitchActor | ExitActor, function: Function) -> int | None:
+        """Unfused, a switch sits at the program's place, and an exit at that of the function's last op."""
+        if self.plan.fuse:
+            return None
+        ops = [op for call in calls(function.body) for op in call.candidates if isinstance(op, OpSpec)]
+        is_exit = isinstance(actor, ExitActor)
+        place = self.plan.routes[ops[-1].key].place if is_exit and ops else home.place
+        name = f"{'exit' if is_exit else 'switch'}@{actor.line.function}:{actor.line.number}"
+        host = self.plan.add_host(name, place)
+        self.additions[host] = Addition()
+        return host.index

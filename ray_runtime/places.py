@@ -1,0 +1,77 @@
+"""The options of a place."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from ray_runtime.plan import Plan
+
+
+@dataclass(frozen=True)
+class Place:
+    num_cpus: float = 0
+    num_gpus: float = 0
+    memory: float = 0
+    resources: Mapping[str, float] = field(default_factory=dict)
+    label_selector: Mapping[str, str] = field(default_factory=dict)
+    runtime_env: Mapping[str, Any] = field(default_factory=dict)
+    replicas: int = 1
+
+    @property
+    def demand(self) -> dict[str, float]:
+        amounts = {"CPU": self.num_cpus, "GPU": self.num_gpus, "memory": self.memory, **self.resources}
+        return {name: amount for name, amount in amounts.items() if amount}
+
+
+def parse_places(given: Mapping[str, Mapping[str, Any]] | None, plan: Plan) -> dict[str, Place]:
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f'places maps names to options, as in {{"a": {{"num_cpus": 2}}}}, not {given!r}')
+    names = dict.fromkeys(host.place for host in plan.hosts)
+    places = {}
+    for name, options in (given or {}).items():
+        check_choice("place", name, names)
+        places[name] = _parse(name, options)
+    for op in (op for host in plan.hosts for op in host.ops if op.definition.stateful):
+        name = plan.places[op.definition.uid]
+        if places.get(name, Place()).replicas > 1:
+            raise ValueError(
+                f'place "{name}" cannot have replicas: `{op.definition.name}` keeps state. '
+                "Declare it frozen=True if its constructor rebuilds all of it."
+            )
+    return places
+
+
+def check_choice(kind: str, given: object, choices: Collection[str]) -> None:
+    if not isinstance(given, str) or given not in choices:
+        close = difflib.get_close_matches(str(given), choices, n=1)
+        hint = f"Did you mean {close[0]!r}? " if close else ""
+        raise ValueError(f"unknown {kind} {given!r}. {hint}The choices are: {', '.join(map(repr, choices))}")
+
+
+def _parse(name: str, options: Mapping[str, Any]) -> Place:
+    if not isinstance(options, Mapping):
+        raise TypeError(f'the options of place "{name}" must be a dict, not {options!r}')
+    options = {key: value for key, value in options.items() if value is not None}
+    for key, value in options.items():
+        check_choice(f'option of place "{name}":', key, [option.name for option in fields(Place)])
+        if key == "replicas":
+            is_valid, expected = type(value) is int and 1 <= value <= 1024, "an integer from 1 to 1024"
+        elif key == "resources":
+            is_valid, expected = (
+                isinstance(value, Mapping) and all(map(_is_amount, value.values())),
+                "a dict of amounts",
+            )
+        elif key in ("label_selector", "runtime_env"):
+            is_valid, expected = isinstance(value, Mapping), "a dict"
+        else:
+            is_valid, expected = _is_amount(value), "a number that is not negative"
+        if not is_valid:
+            raise ValueError(f'option {key!r} of place "{name}" must be {expected}, not {value!r}')
+    return Place(**options)
+
+
+def _is_amount(value: object) -> bool:
+    return isinstance(value, int | float) and 0 <= value < float("inf")

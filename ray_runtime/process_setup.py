@@ -1,0 +1,77 @@
+"""Makes an actor's process fit to run users' code: its threads, its imports, and its output."""
+
+from __future__ import annotations
+
+import io
+import logging
+import os
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+from control_flow.messages import DRIVER, Output
+from ray_runtime.transport.endpoint import Endpoint
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+
+
+def _log_levels() -> dict[str, int]:
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    return {logger.name: logger.level for logger in loggers if isinstance(logger, logging.Logger) and logger.level}
+
+
+@dataclass
+class ProcessSettings:
+    threads: int
+    gpus: float
+    may_poll: bool
+    path: list[str] = field(default_factory=lambda: [os.path.abspath(entry) for entry in sys.path])
+    log_levels: dict[str, int] = field(default_factory=_log_levels)
+
+
+def prepare(settings: ProcessSettings, endpoint: Endpoint) -> None:
+    import threadpoolctl
+
+    os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(settings.threads)), RAY_RUNTIME_GPUS=str(settings.gpus))
+    threadpoolctl.threadpool_limits(settings.threads)
+    sys.path += [entry for entry in settings.path if entry not in sys.path]
+    sys.stdout, sys.stderr = _Forwarder("stdout", endpoint), _Forwarder("stderr", endpoint)
+    logging.root.handlers = [_LogForwarder(endpoint)]
+    for name, level in settings.log_levels.items():
+        logging.getLogger(name).setLevel(level)
+
+
+class _Forwarder(io.TextIOBase):
+    """Sends text to the driver, which writes it where its own go."""
+
+    encoding = "utf-8"
+
+    def __init__(self, stream: str, endpoint: Endpoint) -> None:
+        self._stream = stream
+        self._endpoint = endpoint
+
+    def write(self, text: str) -> int:
+        if text:
+            self._endpoint.send(DRIVER, [Output(self._stream, self._endpoint.pack(text))])
+        return len(text)
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return 1 if self._stream == "stdout" else 2
+
+
+class _LogForwarder(logging.Handler):
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__()
+        self._endpoint = endpoint
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self.format(record)  # fills in `message` and `exc_text`, which pickle where their sources may not
+            plain: dict[str, Any] = {k: v for k, v in vars(record).items() if isinstance(v, str | int | float | None)}
+            plain.update(msg=record.message, args=None, exc_info=None)
+            self._endpoint.send(DRIVER, [Output("log", self._endpoint.pack(plain))])
+        except Exception:
+            self.handleError(record)

@@ -1,0 +1,146 @@
+"""How a run's outcome reaches its caller: a future, or a stream of items."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Generator
+from concurrent.futures import CancelledError, Future, InvalidStateError
+from typing import Any, Self
+
+from control_flow.engine.scope import STREAM_WINDOW
+from op_kernels.identity import fingerprint
+
+_CREDIT_EVERY = STREAM_WINDOW // 2
+
+
+class RunFuture(Future[Any]):
+    """A future that can be awaited, and whose `cancel` stops a run that has begun."""
+
+    stop_run: Callable[[], None] | None = None
+
+    def cancel(self) -> bool:
+        with self._condition:
+            was_pending = not self.done()
+            if was_pending and self.stop_run is not None:
+                self.stop_run()
+        cancelled = super().cancel()
+        if was_pending and cancelled:
+            with contextlib.suppress(RuntimeError):  # another thread cancelled it too
+                self.set_running_or_notify_cancel()  # so that `wait` and `as_completed` see it
+        return cancelled
+
+    def result(self, timeout: float | None = None) -> Any:
+        try:
+            return super().result(timeout)
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
+        finally:
+            del self  # an exception's traceback would keep the future, and so itself, alive
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return asyncio.wrap_future(self).__await__()
+
+    def settle(self, value: Any, error: BaseException | None) -> None:
+        self.stop_run = None
+        with contextlib.suppress(InvalidStateError):  # cancelled meanwhile
+            if isinstance(error, CancelledError):
+                self.cancel()
+            elif error is not None:
+                self.set_exception(error)
+            else:
+                self.set_result(value)
+
+
+class StreamSource:
+    """The driver's end of a stream. Each future holds an item and the next future, or None at the end."""
+
+    def __init__(self) -> None:
+        self.tail = RunFuture()
+        self._delivered = self._seen = 0
+        self._delivered_sum = self._seen_sum = 0
+
+    @property
+    def is_catching_up(self) -> bool:
+        return self._seen < self._delivered
+
+    def replay(self) -> None:
+        self._seen = self._seen_sum = 0
+
+    def add(self, item: Any) -> bool:
+        """Returns False if a replay has yielded other items than those that were delivered."""
+        self._seen, self._seen_sum = self._seen + 1, fingerprint(item, self._seen_sum)
+        if self._seen <= self._delivered:
+            return self._seen < self._delivered or self._seen_sum == self._delivered_sum
+        self._delivered, self._delivered_sum = self._seen, self._seen_sum
+        filled, self.tail = self.tail, RunFuture()
+        filled.settle((item, self.tail), None)
+        return True
+
+    def settle(self, value: Any, error: BaseException | None) -> None:
+        self.tail.settle(None, error)
+
+
+class Stream:
+    """What a generator program yields, for `for` and `async for`. Closing or dropping it cancels the run."""
+
+    def __init__(self, first: RunFuture, give_credit: Callable[[int], None], stop_run: Callable[[], None]) -> None:
+        self._next: RunFuture | None = first
+        self._give_credit = give_credit
+        self._stop_run = stop_run
+        self._taken = 0
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if self._next is None:
+            raise StopIteration
+        with self._closing_on_error():
+            link = self._next.result()
+        return self._advance(link, StopIteration)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        if self._next is None:
+            raise StopAsyncIteration
+        with self._closing_on_error():
+            link = await self._next
+        return self._advance(link, StopAsyncIteration)
+
+    def close(self) -> None:
+        if self._next is not None:
+            self._next = None
+            self._stop_run()
+
+    __del__ = close
+
+    async def aclose(self) -> None:
+        self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Generator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    def _advance(self, link: tuple[Any, RunFuture] | None, end: type[Exception]) -> Any:
+        if link is None:
+            self._next = None
+            raise end
+        item, self._next = link
+        self._taken += 1
+        if self._taken % _CREDIT_EVERY == 0:
+            self._give_credit(_CREDIT_EVERY)
+        return item

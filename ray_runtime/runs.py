@@ -1,0 +1,67 @@
+"""A run as the driver knows it, and the limit on how many there are."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+from control_flow.messages import Packed
+from ray_runtime.plan import Entry
+from ray_runtime.results import RunFuture, StreamSource
+
+MOST_RUNS = 1024
+MOST_ARGUMENT_BYTES = 2**29
+
+
+@dataclass(eq=False, slots=True)
+class Run:
+    entry: Entry
+    args: list[Packed]  # kept until the end, to replay it from
+    keywords: tuple[str, ...]
+    size: int
+    outcome: RunFuture | StreamSource
+    owner: Any  # the runtime, which must outlive it
+    needs: frozenset[int]  # hosts, before replicas are chosen
+    deadline: float | None = None
+    id: int | None = None  # while it is in flight
+    hosts: frozenset[int] = frozenset()
+    replicas: dict[int, int] = field(default_factory=dict)
+    effect: str | None = None  # the op that makes it unsafe to repeat
+    crashes: int = 0
+    crashes_alone: int = 0
+
+
+class Gate:
+    """Backpressure: `enter` waits while too many runs, or too many bytes of their arguments, are unfinished."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition(threading.Lock())
+        self._runs = self._bytes = self._waiting = 0
+        self._is_open_for_good = False
+
+    def enter(self, size: int, may_wait: bool) -> None:
+        with self._changed:
+            while may_wait and self._is_full(size) and not self._is_open_for_good:
+                self._waiting += 1
+                try:
+                    self._changed.wait()
+                finally:
+                    self._waiting -= 1
+            self._runs += 1
+            self._bytes += size
+
+    def leave(self, size: int) -> None:
+        with self._changed:
+            self._runs -= 1
+            self._bytes -= size
+            if self._waiting:
+                self._changed.notify(1 if size < 2**16 else self._waiting)
+
+    def open_for_good(self) -> None:
+        with self._changed:
+            self._is_open_for_good = True
+            self._changed.notify_all()
+
+    def _is_full(self, size: int) -> bool:
+        return self._runs >= MOST_RUNS or (self._runs > 0 and self._bytes + size > MOST_ARGUMENT_BYTES)

@@ -1,0 +1,66 @@
+"""Finds the ops and programs that a value leads to, by pickling it: what is met is exactly what would be sent."""
+
+from __future__ import annotations
+
+import copy
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from control_flow.errors import CompileError
+from control_flow.specs import InstanceSpec, OpSpec, ProgramSpec
+from op_kernels.identity import ATOMS
+from ray_runtime.decorators import OpClass
+from ray_runtime.pickling import Pickler, Purpose
+from ray_runtime.users_code import is_users_module
+
+
+class Survey:
+    def __init__(self, fuse: bool) -> None:
+        self._fuse = fuse
+        self._chosen: dict[str, ProgramSpec] = {}
+        self._leads: dict[int, tuple[object, bool]] = {}
+
+    def chosen(self, program: ProgramSpec) -> ProgramSpec:
+        """The form of a program to compile, under the key that callers know it by."""
+        if program.key not in self._chosen:
+            variant = program.variant(self._fuse)
+            if variant is not program:
+                variant = copy.copy(variant)
+                variant.key = program.key
+            self._chosen[program.key] = variant
+        return self._chosen[program.key]
+
+    def met_in(self, value: Any, name: str) -> Pickler:
+        pickler = Pickler(Purpose.SURVEY, self.chosen)
+        pickled(pickler, value, name)
+        return pickler
+
+    def leads_to_op(self, value: object) -> bool:
+        if isinstance(value, OpSpec | InstanceSpec | ProgramSpec):
+            return True
+        if type(value) in ATOMS or isinstance(
+            value, np.ndarray | np.ufunc | ModuleType | BuiltinFunctionType | OpClass
+        ):
+            return False
+        if isinstance(value, MethodType):
+            return self.leads_to_op(value.__self__) or self.leads_to_op(value.__func__)
+        if id(value) not in self._leads:
+            met = self.met_in(value, "a program")
+            self._leads[id(value)] = value, bool(met.ops or met.programs)
+        return self._leads[id(value)][1]
+
+    def is_users(self, function: FunctionType) -> bool:
+        return is_users_module(function.__globals__.get("__name__"))
+
+
+def pickled(pickler: Pickler, value: Any, name: str) -> list[Any]:
+    try:
+        return pickler.dumps(value)
+    except Exception as error:
+        path = "".join(f"\n{note}" for note in getattr(error, "__notes__", []))
+        raise CompileError(
+            f"{name} uses a global, closure variable or constructor argument that cannot be copied to its actor: "
+            f"{error}.{path}\nMake files, connections and the like in a class op's constructor."
+        ) from error

@@ -1,0 +1,213 @@
+"""One process's mailbox. Links and the launcher's carrier both feed it, and one thread drains it.
+
+Packets are numbered for each pair of hosts, so they are read in order whichever route each one took.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from control_flow.messages import DRIVER, Message
+from ray_runtime.transport.codec import Codec
+from ray_runtime.transport.links import LINK_ERRORS, Link, connect
+from ray_runtime.transport.wire import Packet, Serializer, WireError, framed
+
+DRIVER_SERIAL = 0
+
+
+class Address(NamedTuple):
+    """One life of a host. After a restart, the same index has a new serial number."""
+
+    host: int
+    serial: int
+    node: str
+    path: str | None = None
+    tcp: tuple[str, int] | None = None
+    handle: Any = None  # for the carrier
+
+
+class Carrier(Protocol):
+    """Takes packets where no link goes, and tensors that belong in the object store."""
+
+    store_bytes: int
+
+    def carry(self, sender: int, to: Address, packet: Packet) -> None: ...
+
+    def forget(self) -> None:
+        """The buffers carried so far may change from now on."""
+
+
+@dataclass(eq=False)
+class Peer:
+    host: int = DRIVER - 1  # until its address is known
+    address: Address | None = None
+    link: Link | None = None
+    has_tried: bool = False
+    sent: int = 0
+    received: int = 0
+    early: dict[int, Packet] = field(default_factory=dict)
+    is_drained: bool = False  # its link has been read to the end
+
+
+class Endpoint:
+    def __init__(self, own: Address, secret: bytes, codec: Codec, carrier: Carrier | None) -> None:
+        self.own = own
+        self.carrier = carrier
+        self.pack = codec.pack
+        self.unpack = codec.unpack
+        self.on_messages: Callable[[int, list[Any]], None] = lambda sender, messages: None
+        self.on_broken: Callable[[int], None] = lambda serial: None
+        self.packets_between_hosts = 0
+        self.peers: dict[int, Peer] = {}  # by serial number
+        self._by_host: dict[int, Peer] = {}
+        self._secret = secret
+        self._inline_limit = codec.inline_limit
+        self._serializer = Serializer()
+        self._sending = threading.RLock()
+        self._tasks: deque[Callable[[], None]] = deque()
+        self._links: dict[int, Link] = {}  # by descriptor
+        self._poller = select.poll()
+        self._bell, self._clapper = socket.socketpair()
+        self._clapper.setblocking(False)
+        self._poller.register(self._bell, select.POLLIN)
+        self._has_rung = False
+
+    def post(self, task: Callable[[], None]) -> None:
+        """Has the draining thread do this. Any thread may call it."""
+        self._tasks.append(task)
+        if not self._has_rung:
+            try:
+                self._has_rung = True
+            finally:  # even on Ctrl-C, or nobody would ever ring again
+                with contextlib.suppress(OSError):
+                    self._clapper.send(b"!")
+
+    def learn(self, addresses: list[Address]) -> None:
+        with self._sending:
+            for address in addresses:
+                peer = self.peers.setdefault(address.serial, Peer())
+                former = self._by_host.get(address.host)
+                if former is None or former.address is None or former.address.serial <= address.serial:
+                    peer.host, peer.address, self._by_host[address.host] = address.host, address, peer
+                    if former is not None and former is not peer:
+                        former.early.clear()
+                        former.address = None
+
+    def adopt(self, link: Link) -> None:
+        peer = self.peers.setdefault(link.serial, Peer())
+        peer.link = peer.link or link
+        self.post(lambda: self._watch(link))
+
+    def deliver(self, sender: int, packet: Packet) -> None:
+        """Takes a packet that came by the carrier from the host with this serial number."""
+        self.post(lambda: self._accept(self.peers.setdefault(sender, Peer()), packet))
+
+    def send(self, to: int, messages: list[Message]) -> None:
+        with self._sending:
+            peer = self._by_host[to]
+            body, buffers = self._serializer.encode(messages)
+            number, peer.sent = peer.sent, peer.sent + 1
+            if to != DRIVER:
+                self.packets_between_hosts += 1
+            link = peer.link or self.link_to(to)
+            if link is not None and not (buffers and max(map(len, buffers)) > self._inline_limit):
+                try:
+                    link.write(framed(number, body, buffers))
+                except OSError:
+                    self.on_broken(link.serial)
+            elif self.carrier is not None and peer.address is not None:
+                try:
+                    self.carrier.carry(self.own.serial, peer.address, Packet(number, body, buffers))
+                except Exception:
+                    peer.sent = number  # or every later packet would wait for this one
+                    raise
+            elif peer.address is not None:
+                self.on_broken(peer.address.serial)
+
+    def link_to(self, host: int) -> Link | None:
+        """Tries once to connect."""
+        peer = self._by_host[host]
+        if not peer.has_tried and peer.address is not None:
+            peer.has_tried = True
+            target = peer.address.path if peer.address.node == self.own.node else peer.address.tcp
+            if target is not None:
+                with contextlib.suppress(*LINK_ERRORS):
+                    self.adopt(connect(target, self._secret, self.own.serial, peer.address.serial))
+        return peer.link
+
+    def drain(self, timeout: float | None, spin: float = 0.0) -> bool:
+        """Handles what has arrived, waiting up to `timeout` seconds, the first `spin` of them awake."""
+        poll = self._poller.poll
+        events = poll(0)
+        if not events and spin:
+            deadline = time.perf_counter() + spin
+            while not (events := poll(0)) and time.perf_counter() < deadline:
+                os.sched_yield()  # costs nothing on a free core, and frees a busy one
+        if not events and timeout != 0:
+            events = poll(None if timeout is None else timeout * 1000)
+        for descriptor, _ in events:
+            link = self._links.get(descriptor)
+            if link is not None:
+                self._read(link)
+            elif descriptor == self._bell.fileno():
+                self._run_tasks()
+        return bool(events)
+
+    def close(self) -> None:
+        for link in list(self._links.values()):
+            link.close()
+        self._bell.close()
+        self._clapper.close()
+        self._tasks.clear()
+
+    def _run_tasks(self) -> None:
+        self._bell.recv(4096)
+        self._has_rung = False
+        for _ in range(len(self._tasks)):
+            self._tasks.popleft()()
+
+    def _watch(self, link: Link) -> None:
+        self._links[link.socket.fileno()] = link
+        self._poller.register(link.socket, select.POLLIN)
+
+    def _read(self, link: Link) -> None:
+        packets: list[Packet] = []
+        peer, is_open = self.peers[link.serial], True
+        try:
+            link.deframer.read(packets)
+            while link.deframer.in_buffer and not packets:
+                link.deframer.read(packets)
+        except BlockingIOError:
+            pass
+        except (OSError, EOFError, WireError):
+            is_open = False
+        try:
+            for packet in packets:
+                self._accept(peer, packet)
+        except WireError:
+            is_open = False
+        if not is_open:
+            self._poller.unregister(link.socket)
+            del self._links[link.socket.fileno()]
+            link.close()
+            peer.is_drained = link.socket.family == socket.AF_UNIX and not peer.early
+            self.on_broken(link.serial)
+
+    def _accept(self, peer: Peer, packet: Packet | None) -> None:
+        if packet is not None and packet.number != peer.received:
+            peer.early[packet.number] = packet
+            return
+        while packet is not None:
+            peer.received += 1
+            if peer.address is not None:  # else it is from a life that has ended
+                self.on_messages(peer.host, self._serializer.decode(packet.body, packet.buffers))
+            packet = peer.early.pop(peer.received, None) if peer.early else None

@@ -1,0 +1,171 @@
+"""Direct links: a Unix socket on one node, TCP across nodes.
+
+Both ends prove the runtime's secret before a byte is decoded. Writing never blocks, so two actors that
+flood each other both make progress.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import shutil
+import socket
+import struct
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import Any
+
+from ray_runtime.transport.wire import Deframer
+
+HANDSHAKE_SECONDS = 5
+_HELLO = struct.Struct("<q")
+_KERNEL_BUFFER = 4 * 2**20
+_PATIENCE_MS = 2  # how long a writer waits for a reader before it leaves the rest to a thread
+_MOST_PIECES = 512
+_LONGEST_PATH = 80  # a Unix socket's whole path has about 100 bytes
+LINK_ERRORS = (OSError, EOFError, AuthenticationError, AssertionError, struct.error)
+
+
+class Link:
+    def __init__(self, sock: socket.socket, serial: int) -> None:
+        self.socket = sock
+        self.serial = serial  # of the host at the other end
+        self.deframer = Deframer(sock.recv, sock.recv_into)
+        self._backlog: deque[memoryview] = deque()
+        self._lock = threading.Lock()
+        sock.setblocking(False)
+        if sock.family == socket.AF_UNIX:
+            with contextlib.suppress(OSError):  # macOS refuses sizes past its limit, where Linux clamps them
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _KERNEL_BUFFER)
+        else:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def write(self, pieces: list[Any]) -> None:
+        """One thread at a time may call this."""
+        if len(pieces) == 1 and not self._backlog:
+            try:
+                sent = self.socket.send(pieces[0])
+            except BlockingIOError:
+                sent = 0
+            if sent == len(pieces[0]):
+                return
+            pieces = [pieces[0][sent:]]
+        views = deque(memoryview(piece).cast("B") for piece in pieces)
+        with self._lock:
+            if self._backlog:
+                self._backlog += views
+                return
+        self._write_while_read(views, _PATIENCE_MS)
+        if views:
+            self._backlog = views
+            threading.Thread(target=self._write_backlog, name="ray-runtime-writer", daemon=True).start()
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+        self.socket.close()
+
+    def _write_while_read(self, views: deque[memoryview], patience_ms: int) -> None:
+        while views:
+            try:
+                sent = self.socket.sendmsg([views[index] for index in range(min(len(views), _MOST_PIECES))])
+            except BlockingIOError:
+                if not self._wait_for_room(patience_ms):
+                    return
+                continue
+            while views and sent >= len(views[0]):
+                sent -= len(views.popleft())
+            if sent:
+                views[0] = views[0][sent:]
+
+    def _wait_for_room(self, milliseconds: int) -> bool:
+        poller = select.poll()
+        poller.register(self.socket, select.POLLOUT)
+        return bool(poller.poll(milliseconds))
+
+    def _write_backlog(self) -> None:
+        with contextlib.suppress(OSError, ValueError):  # the reading side reports a broken link
+            while True:
+                with self._lock:
+                    self._write_while_read(self._backlog, 0)
+                    if not self._backlog:
+                        return
+                self._wait_for_room(1000)
+        self._backlog.clear()
+
+
+class Listener:
+    """Accepts links from hosts that know the secret. A stranger costs one thread, until the handshake times out."""
+
+    def __init__(self, secret: bytes, ip: str | None, on_link: Callable[[Link], None]) -> None:
+        self._secret = secret
+        self._on_link = on_link
+        self.folder = tempfile.mkdtemp(prefix="ray-runtime-", dir=None if _fits(tempfile.gettempdir()) else "/tmp")
+        self.path = os.path.join(self.folder, "link")
+        self._sockets = [socket.socket(socket.AF_UNIX)]
+        self._sockets[0].bind(self.path)
+        os.chmod(self.path, 0o600)
+        self.tcp: tuple[str, int] | None = None
+        if ip is not None:
+            self._sockets.append(socket.create_server((ip, 0), family=socket.AF_INET6 if ":" in ip else socket.AF_INET))
+            self.tcp = ip, self._sockets[1].getsockname()[1]
+        for sock in self._sockets:
+            sock.listen(socket.SOMAXCONN)
+            threading.Thread(target=self._accept, args=(sock,), name="ray-runtime-listener", daemon=True).start()
+
+    def close(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        for sock in self._sockets:
+            sock.close()
+
+    def _accept(self, listening: socket.socket) -> None:
+        while listening.fileno() >= 0:
+            try:
+                sock, _ = listening.accept()
+                threading.Thread(target=self._admit, args=(sock,), name="ray-runtime-handshake", daemon=True).start()
+            except (OSError, RuntimeError):  # out of descriptors or threads, until some strangers have timed out
+                threading.Event().wait(0.05)
+
+    def _admit(self, sock: socket.socket) -> None:
+        try:
+            with _handshake(sock, HANDSHAKE_SECONDS) as connection:
+                deliver_challenge(connection, self._secret)
+                answer_challenge(connection, self._secret)
+                (serial,) = _HELLO.unpack(connection.recv_bytes(_HELLO.size))
+        except LINK_ERRORS:
+            sock.close()
+        else:
+            self._on_link(Link(sock, serial))
+
+
+def connect(address: str | tuple[str, int], secret: bytes, own_serial: int, peer_serial: int) -> Link:
+    """Raises one of `LINK_ERRORS` if it cannot."""
+    is_local = isinstance(address, str)
+    sock = socket.socket(socket.AF_UNIX) if isinstance(address, str) else socket.create_connection(address, timeout=2)
+    try:
+        if is_local:
+            sock.connect(address)
+        # A host on this node answers sooner or later, or dies and closes the socket.
+        with _handshake(sock, 0 if is_local else HANDSHAKE_SECONDS) as connection:
+            answer_challenge(connection, secret)
+            deliver_challenge(connection, secret)
+            connection.send_bytes(_HELLO.pack(own_serial))
+    except BaseException:
+        sock.close()
+        raise
+    return Link(sock, peer_serial)
+
+
+def _handshake(sock: socket.socket, seconds: int) -> Connection:
+    sock.setblocking(True)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
+    return Connection(os.dup(sock.fileno()))
+
+
+def _fits(folder: str) -> bool:
+    return len(os.fsencode(folder)) + len("/ray-runtime-12345678") <= _LONGEST_PATH

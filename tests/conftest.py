@@ -1,0 +1,26 @@
+import contextlib
+
+import pytest
+
+import ray_runtime as rr
+
+MODES = ["inline", "multiprocessing", "ray"]
+
+
+@pytest.fixture(params=MODES)
+def mode(request):
+    return request.param
+
+
+@pytest.fixture
+def runtime():
+    """Makes runtimes that are checked for frames left behind, then closed."""
+    with contextlib.ExitStack() as stack:
+        made = []
+
+        def make(*programs, mode="inline", **options):
+            made.append(stack.enter_context(rr.Runtime(*programs, mode=mode, **options)))
+            return made[-1]
+
+        yield make
+        assert [rt.stats()["live_frames"] for rt in made if rt.actors] == [0 for rt in made if rt.actors]
