@@ -11,13 +11,14 @@ import dataclasses
 import functools
 import importlib
 import io
+import marshal
 import pickle
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from enum import Enum
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -80,6 +81,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented if obj.dtype.hasobject or not obj.nbytes else self._array(obj)
         if kind is FunctionType or issubclass(kind, type):
             return self._code(obj)
+        if kind is CodeType:  # cloudpickle would drop the file's name, which errors need
+            return marshal.loads, (marshal.dumps(obj),)
         if issubclass(kind, Op | Instance | ProgramSpec):
             return self._handle(obj)
         if kind is ModuleType and is_users_module(obj.__name__):
@@ -224,12 +227,12 @@ def _new_lock(reentrant: bool) -> Any:
     return threading.RLock() if reentrant else threading.Lock()
 
 
-def _mentioned_by(code: Any) -> Iterator[str]:
+def _mentioned_by(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, str):
             yield constant
-        elif isinstance(constant, type(code)):
+        elif isinstance(constant, CodeType):
             yield from _mentioned_by(constant)
 
 
