@@ -86,8 +86,9 @@ def lower(body: Region) -> list[Block]:
 
 def skip_empty(target: Target) -> Target:
     for _ in range(8):  # bounded, since an empty loop leads to itself
-        if isinstance(target, Block) and len(target.nodes) == 1 and isinstance(target.nodes[0], Goto):
-            target = target.nodes[0].target
+        match target:
+            case Block(nodes=[Goto(target=Block() as following)]):
+                target = following
     return target
 
 
