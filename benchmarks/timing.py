@@ -1,0 +1,75 @@
+"""Times a piece of work again and again, and checks every result outside the timed part."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import psutil
+
+import ray_runtime as rr
+
+Figures = dict[str, float]
+TRAFFIC = ("messages", "inline_bytes", "store_bytes")
+_BUSY_PERCENT = 25
+_SETTLE_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Work:
+    """What each sample must return, and how many iterations, calls or tokens it is."""
+
+    expected: Any
+    units: int = 1
+
+
+@dataclass(frozen=True)
+class Timer:
+    seconds: float  # to sample each system for
+    quick: bool = False
+
+    def sample(self, run: Callable[[], Any], work: Work) -> Figures:
+        """Seconds a unit. The first run and the wait for start-up to die down are not counted."""
+        _time_once(run, work)
+        self._settle()
+        samples: list[float] = []
+        deadline = time.perf_counter() + self.seconds
+        while len(samples) < self.size(3, 1) or time.perf_counter() < deadline:
+            samples.append(_time_once(run, work))
+        return summary(samples)
+
+    def sample_runtime(self, runtime: rr.Runtime, run: Callable[[rr.Runtime], Any], work: Work) -> Figures:
+        """Also counts the traffic of a unit, and closes the runtime."""
+        with runtime:
+            figures = self.sample(lambda: run(runtime), work)
+            stats, units = runtime.stats(), (figures["samples"] + 1) * work.units
+        return figures | {name: stats[name] / units for name in TRAFFIC}
+
+    def size(self, full: int, quick: int) -> int:
+        return quick if self.quick else full
+
+    def _settle(self) -> None:
+        deadline = time.perf_counter() + _SETTLE_SECONDS
+        while not self.quick and psutil.cpu_percent(0.1) > _BUSY_PERCENT and time.perf_counter() < deadline:
+            pass
+
+
+def summary(samples: Sequence[float]) -> Figures:
+    p99 = np.percentile(samples, 99, method="higher")
+    return {"median": float(np.median(samples)), "p99": float(p99), "samples": len(samples)}
+
+
+def check(result: Any, expected: Any) -> None:
+    if np.shape(result) != np.shape(expected) or not np.allclose(result, expected, rtol=1e-9, atol=1e-12):
+        raise AssertionError(f"wrong result: expected {expected!r}, got {result!r}")
+
+
+def _time_once(run: Callable[[], Any], work: Work) -> float:
+    start = time.perf_counter()
+    result = run()
+    elapsed = time.perf_counter() - start
+    check(result, work.expected)
+    return elapsed / work.units
