@@ -56,7 +56,7 @@ class OnnxModel(Program):
         translation = loaded.translate(fuse)
         self.source = translation.source
         self.kernels = {name: self._instance(name, kernel) for name, kernel in translation.kernels.items()}
-        super().__init__(_define(translation, self.kernels), self.places[0])
+        super().__init__(_define(translation, self.kernels), self.places[0] if translation.needs_place else None)
 
     @property
     def name(self) -> str:

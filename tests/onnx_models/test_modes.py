@@ -12,7 +12,7 @@ import pytest
 
 import ray_runtime as rr
 from onnx_models.cases import CASES, Case
-from onnx_models.support import assert_same, decoder, f32, i64, normal, oracle, parse
+from onnx_models.support import assert_same, decoder, f32, i64, normal, parse
 from op_kernels import backend
 from op_kernels.region_kernel import KernelError
 
@@ -20,6 +20,21 @@ FOLDER = os.environ.get("ONNX_TEST_MODELS")
 COUNT = """count (int64 n, float[2] x) => (y) <float[2] w = {1, 2}> {
     y = Loop(n, "", x) <body = b (int64 i, bool go, s) => (go, u) { t = Add(s, w)  u = Abs(t) }>
 }"""
+STEP = """step (float[1, 64] x, float[A, 64] c0, float[B, 64] c1) => (y, d0, d1) <int64[1] zero = {0}> {
+    k0 = MatMul(x, w0)  d0 = Concat<axis = 0>(c0, k0)  m0 = ReduceMean(d0, zero)  h = Tanh(m0)
+    k1 = MatMul(h, w1)  d1 = Concat<axis = 0>(c1, k1)  m1 = ReduceMean(d1, zero)  y = Tanh(m1)
+}"""
+
+
+def generator(step):
+    @rr.program(place="left")
+    def generate(x, steps):
+        first = second = np.zeros((0, 64), np.float32)
+        for _ in range(steps):
+            x, first, second = step(x, first, second)
+        return (x,)
+
+    return generate
 
 
 def stored_cases():
@@ -51,6 +66,7 @@ def models():
     loaded = {(name, split): on_two_places(case.model, split) for name, case in ALL_CASES.items() for split in (1, 2)}
     loaded |= {("count", split): on_two_places(parse(COUNT), split) for split in (1, 2)}
     loaded["decoder"] = on_two_places(decoder(), 2)
+    loaded["steps"] = generator(on_two_places(parse(STEP, w0=normal(64, 64) / 8, w1=normal(64, 64, seed=1) / 8), 2))
     loaded["gather"] = on_two_places(parse("g (float[2] x, int64 i) => (y) { n = Neg(x)  y = Gather(n, i) }"), 2)
     rr.register_backend(Pid())
     loaded["pid"] = rr.load_onnx(parse("g (int64 x) => (int64 y) { y = local.Pid(x) }")).on("right")
@@ -70,14 +86,12 @@ def test_every_case(runtime, models, split):
         assert_same(runtime[models[name, split]].run(*case.inputs), case.outputs())
 
 
-def test_no_cache_crosses(runtime, models):
-    def bytes_sent(steps):
-        before, inputs = runtime.stats(), (normal(1, 64), i64(steps))
-        assert_same(runtime[models["decoder"]].run(*inputs), oracle(decoder(), *inputs))
-        return sum(runtime.stats()[key] - before[key] for key in ("inline_bytes", "store_bytes"))
-
-    # At the 200th step one layer's cache is 50 KiB, and the activation still 256 bytes.
-    assert bytes_sent(200) < 200 * 2048
+@pytest.mark.parametrize("loop", ["decoder", "steps"], ids=["an ONNX loop", "a Python loop"])
+def test_no_cache_crosses(runtime, models, loop):
+    before, inputs = runtime.stats(), (normal(1, 64), i64(200))
+    assert_same(runtime[models[loop]].run(*inputs), models[loop](*inputs))
+    sent = sum(runtime.stats()[key] - before[key] for key in ("inline_bytes", "store_bytes"))
+    assert sent < 200 * 1024  # an activation is 256 bytes, and each cache grows to 50 KiB
 
 
 @pytest.mark.parametrize("split", [1, 2])

@@ -98,6 +98,7 @@ def _options(threads: int, optimise: bool = True) -> Any:
     options.intra_op_num_threads = threads
     options.log_severity_level = _SILENT
     options.add_session_config_entry("session.force_spinning_stop", "1")  # the next kernel needs those cores
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "1000")  # a new pool spins too
     if not optimise:
         options.graph_optimization_level = onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL
     return options

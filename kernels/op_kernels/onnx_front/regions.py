@@ -51,7 +51,7 @@ class Group:
 class Regions:
     def __init__(self, model: Model, signature: Signature, backends: Backends, fuse: bool) -> None:
         self._opsets, self._signature, self._backends, self._fuse = model.opsets, signature, backends, fuse
-        self.remote_inputs = _remote_inputs(model)
+        self.direct_inputs = _direct_inputs(model)
 
     def schedule(self, steps: Sequence[Step], alone: Sequence[Step] = ()) -> list[Group | Step]:
         """Groups in running order, among the steps that the program runs itself. Those include `alone`."""
@@ -80,8 +80,8 @@ class Regions:
         first = group.steps[0]
         choice = first.choice if isinstance(first, Node) else Choice(group.backend)
         assert choice is not None
-        remote = {k: self.remote_inputs[v] for k, v in enumerate(region_inputs(group.steps)) if v in self.remote_inputs}
-        arguments = (region, choice, Unchecked(self._signature, remote) if remote else None)
+        direct = {k: self.direct_inputs[v] for k, v in enumerate(region_inputs(group.steps)) if v in self.direct_inputs}
+        arguments = (region, choice, Unchecked(self._signature, direct) if direct else None)
         return Kernel("region", RegionKernel, arguments, group.place, partial(self._report, region, choice))
 
     def chunked(self, loop: Loop) -> Kernel | None:
@@ -147,7 +147,7 @@ class Regions:
             if other is not choice.backend:
                 declined[other.name] = self._objection(other, region) or f"{choice.backend.name} is preferred"
         if choice.backend is self._backends.compiler:
-            declined[self._backends.base.name] = "runs it until it is hot and compiled, and wherever that is slower"
+            declined[self._backends.base.name] = "is second choice: it runs the loop until that is compiled"
         return {
             "backend": choice.backend.name,
             "declined": declined,
@@ -157,9 +157,15 @@ class Regions:
         }
 
 
-def _remote_inputs(model: Model) -> dict[Value, int]:
-    """The inputs, and their positions, that only later places read. Those check them, so they need no detour."""
-    remote, local = set[Value](), set(model.outputs)
-    for step in model.steps:
-        (remote if isinstance(step, Node) and step.place else local).update(reads(step))
-    return {value: position for position, value in enumerate(model.inputs) if value in remote and value not in local}
+def _direct_inputs(model: Model) -> dict[Value, int]:
+    """The inputs, with their positions, that go from the caller straight to the kernels, which check them.
+
+    A split model with no loop is often one step of its caller's loop, whose state must not pass through one place.
+    """
+    steps = list(walk(model.steps))
+    if any(isinstance(step, Loop) for step in steps) or not any(node.place for node in nodes(model.steps)):
+        return {}
+    direct = {value for node in nodes(model.steps) for value in reads(node)}.difference(model.outputs)
+    for branch in (step for step in steps if isinstance(step, Branch)):
+        direct.difference_update([branch.condition], *(arm.results for arm in branch.arms))
+    return {value: position for position, value in enumerate(model.inputs) if value in direct}

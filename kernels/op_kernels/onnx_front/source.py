@@ -63,7 +63,7 @@ class _Writer:
     def function(self, model: Model) -> None:
         inputs = self._names(model.inputs)
         parameters = [*(f"{name}=None" for name in inputs), *(["/"] if inputs else []), "*extra", "**named"]
-        here = [position for position, value in enumerate(model.inputs) if value not in self._regions.remote_inputs]
+        here = [position for position, value in enumerate(model.inputs) if value not in self._regions.direct_inputs]
         with self.indented(f"def {ENTRY}({', '.join(parameters)}):"):
             with self.indented("if extra or named:"):
                 self.line(f"{_tuple(inputs)} = signature.arrange({_tuple(inputs)}, extra, named)")

@@ -26,6 +26,7 @@ class Translation:
     source: str
     kernels: dict[str, Kernel]
     helpers: dict[str, Any]  # with the kernels, all of the source's globals
+    needs_place: bool  # otherwise its statements run at its caller's place
     entry: str = ENTRY
 
 
@@ -40,8 +41,11 @@ class Loaded:
 
     def translate(self, fuse: bool) -> Translation:
         """Without `fuse`, every branch and every iteration is the program's own."""
-        source, kernels = write_source(self.model, Regions(self.model, self.signature, self.backends, fuse))
-        return Translation(source, kernels, {**HELPERS, "signature": self.signature})
+        regions = Regions(self.model, self.signature, self.backends, fuse)
+        source, kernels = write_source(self.model, regions)
+        return Translation(
+            source, kernels, {**HELPERS, "signature": self.signature}, needs_place=not regions.direct_inputs
+        )
 
 
 def load(source: Source, places: int) -> Loaded:
