@@ -12,6 +12,13 @@ Tree = TypeVar("Tree", bound=ast.AST)
 DEFERRED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.GeneratorExp)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp)
 GUARDS = (ast.Try, ast.TryStar, ast.With)
+_BRANCHES = frozenset(
+    kind
+    for kind in vars(ast).values()
+    if isinstance(kind, type)
+    and issubclass(kind, ast.AST)
+    and not issubclass(kind, ast.expr_context | ast.operator | ast.unaryop | ast.boolop | ast.cmpop)
+)
 
 
 def load(name: str) -> ast.Name:
@@ -37,19 +44,43 @@ def rewrite(tree: Tree, replace: Callable[[ast.AST], Any] = lambda _: None) -> T
 
 
 def rewrite_children(tree: Tree, replace: Callable[[ast.AST], Any]) -> Tree:
-    fields = dict(vars(tree))
-    for name, value in fields.items():
-        if isinstance(value, ast.AST):
-            fields[name] = rewrite(value, replace)
-        elif isinstance(value, list):
-            parts = [rewrite(item, replace) if isinstance(item, ast.AST) else item for item in value]
-            fields[name] = [item for part in parts for item in (part if isinstance(part, list) else [part])]
-    return type(tree)(**fields)
+    copy = type(tree).__new__(type(tree))
+    fields = vars(copy)
+    for name, value in vars(tree).items():
+        if type(value) in _BRANCHES:
+            value = rewrite(value, replace)
+        elif type(value) is list:
+            items, value = value, []
+            for item in items:
+                part = rewrite(item, replace) if type(item) in _BRANCHES else item
+                value += part if type(part) is list else [part]
+        fields[name] = value
+    return copy
+
+
+def children(tree: ast.AST) -> list[Any]:
+    """Like `ast.iter_child_nodes` without operators and contexts, and several times faster."""
+    found = []
+    for value in vars(tree).values():
+        if type(value) in _BRANCHES:
+            found.append(value)
+        elif type(value) is list:
+            found += [item for item in value if type(item) in _BRANCHES]
+    return found
+
+
+def subtrees(*trees: ast.AST) -> list[Any]:
+    """The trees and everything in them, parents first."""
+    found = list(trees)
+    for tree in found:
+        if type(tree) is not ast.Name:
+            found += children(tree)
+    return found
 
 
 def renamed(tree: Tree, names: dict[str, str]) -> Tree:
     """Renames in place, so that what is known about each subtree still holds."""
-    for part in ast.walk(tree):
+    for part in subtrees(tree):
         if isinstance(part, ast.Name):
             part.id = names.get(part.id, part.id)
     return tree
@@ -62,13 +93,13 @@ def own_scope(trees: Iterable[ast.AST]) -> Iterator[ast.AST]:
         tree = stack.pop()
         yield tree
         if not isinstance(tree, DEFERRED):
-            stack += ast.iter_child_nodes(tree)
+            stack += children(tree)
 
 
 def mentioned(trees: Iterable[ast.AST]) -> set[str]:
     names = set()
     for tree in trees:
-        for part in ast.walk(tree):
+        for part in subtrees(tree):
             if isinstance(part, ast.Name):
                 names.add(part.id)
             elif isinstance(part, ast.Nonlocal):
@@ -80,7 +111,7 @@ def needed(trees: Iterable[ast.AST]) -> list[str]:
     """The variables whose values these trees may look at."""
     names = {}
     for tree in trees:
-        for part in ast.walk(tree):
+        for part in subtrees(tree):
             if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load):
                 names[part.id] = True
             elif isinstance(part, ast.AugAssign) and isinstance(part.target, ast.Name):
@@ -90,8 +121,10 @@ def needed(trees: Iterable[ast.AST]) -> list[str]:
 
 def names_bound_by(tree: ast.AST) -> list[str]:
     match tree:
-        case ast.Name(ctx=ast.Store() | ast.Del()):
-            return [tree.id]
+        case ast.Name():
+            return [] if isinstance(tree.ctx, ast.Load) else [tree.id]
+        case ast.expr():
+            return []
         case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
             return [tree.name]
         case ast.alias():
@@ -106,9 +139,9 @@ def names_bound_by(tree: ast.AST) -> list[str]:
 def bound(trees: Iterable[ast.AST]) -> set[str]:
     """The variables of the enclosing function that these trees may assign or delete."""
     parts = list(own_scope(trees))
-    inner = {name for part in parts if isinstance(part, ast.comprehension) for name in ast.walk(part.target)}
+    inner = {name for part in parts if isinstance(part, ast.comprehension) for name in subtrees(part.target)}
     names = {name for part in parts if part not in inner for name in names_bound_by(part)}
-    walruses = (inside for part in parts if isinstance(part, ast.GeneratorExp) for inside in ast.walk(part))
+    walruses = (inside for part in parts if isinstance(part, ast.GeneratorExp) for inside in subtrees(part))
     return names | {walrus.target.id for walrus in walruses if isinstance(walrus, ast.NamedExpr)}
 
 

@@ -69,6 +69,10 @@ class Host:
     def busy(self) -> bool:
         return bool(self.runnable or self.executor.ready)
 
+    @property
+    def has_mail(self) -> bool:
+        return bool(self.runs_with_mail or self.issuer.expired)
+
     def receive(self, sender: int, batch: list[Any]) -> None:
         for message in batch:
             if message.__class__ is messages.Ended:

@@ -107,7 +107,9 @@ class Issuer:
                 post(holder, messages.Drop(run, id))
 
     def on_done(self, sender: int, done: messages.Done) -> None:
-        job, unpack = self.awaited.pop(done.id), self.host.port.unpack
+        job, unpack = self.awaited.pop(done.id, None), self.host.port.unpack
+        if job is None:
+            return  # an answer to this host's former life
         self.finish(job, [unpack(value) for value in done.values], unpack(done.failure) if done.failure else None)
 
     def finish(self, job: Job, values: list[Any], failure: Failure | None) -> None:

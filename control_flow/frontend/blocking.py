@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from control_flow.frontend.callees import Analysis, Callees, function_of
 from control_flow.graph import Call, Function, walk
-from control_flow.syntax import strict_source
+from control_flow.syntax import children, strict_source, subtrees
 
 _CONSTRUCTS: dict[type, str] = {
     ast.Try: "in a try statement",
@@ -42,7 +42,7 @@ def blocking_lines(function: Function, callees: Callees, is_root: bool) -> Itera
         while stack:
             tree, construct = stack.pop()
             construct = _CONSTRUCTS.get(type(tree), construct)
-            stack += [(child, construct) for child in ast.iter_child_nodes(tree)]
+            stack += [(child, construct) for child in children(tree)]
             if not isinstance(tree, ast.Call):
                 continue
             if tree in analysis.candidates:
@@ -61,4 +61,4 @@ def _passes_a_callback(call: ast.Call, function: Function, analysis: Analysis, c
         return True
     nested = {part.name: part for part in function.tree.body if isinstance(part, ast.FunctionDef)}
     passed = [nested[arg.id] for arg in given if isinstance(arg, ast.Name) and arg.id in nested]
-    return any(part in analysis.candidates for tree in passed for part in ast.walk(tree))
+    return any(part in analysis.candidates for tree in passed for part in subtrees(tree))

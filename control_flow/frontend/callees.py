@@ -19,6 +19,7 @@ from control_flow.frontend.scope import UNKNOWN, Scope
 from control_flow.frontend.source import Sources
 from control_flow.graph import Callee
 from control_flow.specs import OpSpec, ProgramSpec, unwrapped
+from control_flow.syntax import children
 
 Bag = dict[int, Any]  # objects by identity
 Bound = tuple[Callee, list[Bag], dict[str, Bag]]  # a callee and what partials and methods have bound to it
@@ -59,7 +60,7 @@ class Callees:
             while stack:  # in program order, so that one pass usually settles it
                 part = stack.pop()
                 self._visit(analysis, part)
-                stack += list(ast.iter_child_nodes(part))[::-1]
+                stack += children(part)[::-1]
 
     def _analysis(self, function: FunctionType) -> Analysis | None:
         if function not in self.analyses and function not in self.opaque:
@@ -157,7 +158,7 @@ class Callees:
                 return self.values(analysis, expr.elt)
             case ast.Compare() | ast.Lambda() | ast.JoinedStr():
                 return {}
-        return _union(self.values(analysis, child) for child in ast.iter_child_nodes(expr))
+        return _union(self.values(analysis, child) for child in children(expr))
 
     def _subscript(self, analysis: Analysis, expr: ast.Subscript) -> Bag:
         container = analysis.scope.constant(expr.value)

@@ -15,7 +15,7 @@ import numpy as np
 from control_flow.frontend.callees import Analysis
 from control_flow.frontend.refusals import MUTATING_METHODS
 from control_flow.graph import Effect
-from control_flow.syntax import COMPREHENSIONS, GUARDS, names_bound_by, own_scope
+from control_flow.syntax import COMPREHENSIONS, GUARDS, children, names_bound_by, own_scope, subtrees
 
 _QUICK_BUILTINS = "abs bool divmod enumerate float int isinstance len range reversed round slice str zip"
 _BUILTINS = "all any dict list max min sorted sum tuple"
@@ -80,10 +80,10 @@ class Effects:
                 return Effect.LOCAL
             case ast.Raise() | ast.Assert() | ast.Delete() | ast.For() | ast.While() | ast.Match():
                 return Effect.LOCAL
-            case ast.MatMult() | ast.ListComp() | ast.SetComp() | ast.DictComp():
+            case ast.BinOp(op=ast.MatMult()) | ast.ListComp() | ast.SetComp() | ast.DictComp():
                 return Effect.SLOW
             case ast.GeneratorExp():
-                return max(Effect.SLOW, self.of(ast.iter_child_nodes(part)))
+                return max(Effect.SLOW, self.of(children(part)))
             case ast.Yield() | ast.YieldFrom() | ast.Import() | ast.ImportFrom() | ast.ClassDef() | ast.FunctionDef():
                 return Effect.HEAP
         return Effect.GUARDED if isinstance(part, GUARDS) else Effect.NONE
@@ -124,7 +124,7 @@ def _assignments(function: ast.FunctionDef) -> defaultdict[str, list[ast.AST | N
 
 
 def _is_starred(tree: ast.AST) -> bool:
-    return any(isinstance(part, ast.Starred) for part in ast.walk(tree))
+    return any(isinstance(part, ast.Starred) for part in subtrees(tree))
 
 
 def _is_number(value: ast.AST | None) -> bool:

@@ -22,12 +22,14 @@ from control_flow.syntax import (
     DEFERRED,
     GUARDS,
     assign,
+    children,
     load,
     mentioned,
     needed,
     renamed,
     store,
     strict_source,
+    subtrees,
 )
 
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp
@@ -45,7 +47,7 @@ class Expressions:
         self.discarding = False
         self._group: str | None = None
         self._has_call: dict[ast.AST, bool] = {}
-        walruses = {part.target.id for part in ast.walk(self.scope.tree) if isinstance(part, ast.NamedExpr)}
+        walruses = {part.target.id for part in subtrees(self.scope.tree) if isinstance(part, ast.NamedExpr)}
         self._unstable = walruses | self.scope.captured
 
     def emit(self, node: Node) -> None:
@@ -74,8 +76,8 @@ class Expressions:
         if tree not in self._has_call:
             opaque = isinstance(tree, _STAYS_PYTHON)
             if isinstance(tree, COMPREHENSIONS):  # its variables become the function's, which a closure could tell
-                opaque = any(isinstance(part, ast.Lambda) for part in ast.walk(tree))
-            inner = not opaque and any([self.has_call(child) for child in ast.iter_child_nodes(tree)])
+                opaque = any(isinstance(part, ast.Lambda) for part in subtrees(tree))
+            inner = not opaque and any([self.has_call(child) for child in children(tree)])
             self._has_call[tree] = inner or tree in self.candidates
         return self._has_call[tree]
 
@@ -216,10 +218,10 @@ class Expressions:
 
     def _comprehension(self, name: str, expr: Comprehension) -> None:
         """Issues every call first. What the element does with the results waits, if nothing could tell."""
-        calls = [callee for part in ast.walk(expr) for callee in self.candidates.get(part, [])]
+        calls = [callee for part in subtrees(expr) for callee in self.candidates.get(part, [])]
         may_wait = self.effects.of([expr], past_calls=True) <= Effect.SLOW
         may_wait &= all(isinstance(callee, OpSpec) or self.is_pure(callee) for callee in calls)
-        may_wait &= not any(isinstance(part, ast.NamedExpr) for part in ast.walk(expr))
+        may_wait &= not any(isinstance(part, ast.NamedExpr) for part in subtrees(expr))
         expr.generators[0].iter, first = ast.Constant(None), self.value(expr.generators[0].iter)
         renamed(expr, {old: self.temporary() for old in sorted(mentioned(g.target for g in expr.generators))})
         expr.generators[0].iter = first

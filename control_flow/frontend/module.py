@@ -15,7 +15,7 @@ from control_flow.frontend.refusals import refuse_outside_changes
 from control_flow.frontend.statements import Statements
 from control_flow.graph import Callee, Effect, Function
 from control_flow.specs import OpSpec, ProgramSpec
-from control_flow.syntax import own_scope
+from control_flow.syntax import own_scope, subtrees
 
 
 @dataclass
@@ -73,11 +73,11 @@ def _has_effects(analysis: Analysis, has_result: Callable[[Callee], bool]) -> bo
     called = (callee for found in analysis.candidates.values() for callee in found)
     if any(isinstance(callee, OpSpec) and callee.definition.stateful for callee in called):
         return True
-    statements = (part.value for part in ast.walk(analysis.scope.tree) if isinstance(part, ast.Expr))
+    statements = (part.value for part in subtrees(analysis.scope.tree) if isinstance(part, ast.Expr))
     discarded = (
         part
         for value in statements
-        for part in ([value] if isinstance(value, ast.Call | ast.Yield) else ast.walk(value))
+        for part in ([value] if isinstance(value, ast.Call | ast.Yield) else subtrees(value))
     )
     return any(has_result(callee) for part in discarded for callee in analysis.candidates.get(part, []))
 

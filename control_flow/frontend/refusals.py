@@ -10,7 +10,7 @@ import numpy as np
 
 from control_flow.errors import CompileError
 from control_flow.frontend.scope import UNKNOWN, Scope
-from control_flow.syntax import bound, line_of
+from control_flow.syntax import bound, line_of, subtrees
 
 MUTATING_METHODS = frozenset(
     {"add", "append", "appendleft", "clear", "discard", "extend", "fill", "insert", "pop", "popitem", "popleft"}
@@ -19,7 +19,7 @@ MUTATING_METHODS = frozenset(
 
 
 def refuse_outside_changes(scope: Scope) -> None:
-    for part in ast.walk(scope.tree):
+    for part in subtrees(scope.tree):
         name = _changed_name(scope, part)
         if name is not None:
             file, line = scope.function.__code__.co_filename, line_of(part)

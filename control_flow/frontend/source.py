@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from control_flow.syntax import rewrite
+from control_flow.syntax import rewrite, subtrees
 
 _LOOKS_AT_ITS_FRAME = frozenset({"locals", "vars", "eval", "exec", "super", "dir", "breakpoint"})
 _CALL_PLUMBING = frozenset({"PUSH_NULL", "EXTENDED_ARG", "NOP"})
@@ -31,7 +31,7 @@ class Sources:
         found = self._files[code.co_filename].get((code.co_name, code.co_firstlineno))
         if found is None or not _same_code(code, found[1]):
             return "a function whose source is missing or has changed"
-        for part in ast.walk(found[0]):
+        for part in subtrees(found[0]):
             name = getattr(part, "id", None) or getattr(part, "attr", "")
             if isinstance(part, ast.Name) and name in _LOOKS_AT_ITS_FRAME and name in code.co_names:
                 return f"a function that uses `{name}`"
@@ -47,7 +47,7 @@ def _definitions(file: str, namespace: dict[str, Any]) -> dict[tuple[str, int], 
     except (SyntaxError, ValueError):
         return {}
     codes = {(code.co_name, code.co_firstlineno): code for code in nested_code(compiled)}
-    trees = (tree for tree in ast.walk(module) if isinstance(tree, ast.FunctionDef))
+    trees = (tree for tree in subtrees(module) if isinstance(tree, ast.FunctionDef))
     keyed = {(tree.name, min(part.lineno for part in (tree, *tree.decorator_list))): tree for tree in trees}
     return {key: (tree, codes[key]) for key, tree in keyed.items() if key in codes}
 

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
-from control_flow.syntax import COMPREHENSIONS, DEFERRED, load, rewrite
+from control_flow.syntax import COMPREHENSIONS, DEFERRED, children, load, rewrite, subtrees
 
 _METADATA = frozenset({"shape", "ndim", "size", "dtype", "nbytes"})
 _METHODS = frozenset({"all", "any", "argmax", "argmin", "item", "max", "mean", "min", "prod", "std", "sum", "var"})
@@ -38,12 +38,12 @@ def find_reads(tree: ast.AST, lazy: Container[str], known: dict[ast.AST, str]) -
         # Source that repeats, or has its own scope, gets the values first.
         simple = not isinstance(tree, (*DEFERRED, *COMPREHENSIONS)) and not isinstance(getattr(tree, "body", 0), list)
         simple &= not isinstance(tree, ast.Match)
-        for child in ast.iter_child_nodes(tree):
+        for child in children(tree):
             yield from find_reads(child, lazy, known) if simple else _plain_uses(child, lazy)
 
 
 def _plain_uses(tree: ast.AST, lazy: Container[str]) -> Iterator[tuple[ast.AST, None]]:
-    return ((part, None) for part in ast.walk(tree) if isinstance(part, ast.Name) and part.id in lazy)
+    return ((part, None) for part in subtrees(tree) if isinstance(part, ast.Name) and part.id in lazy)
 
 
 def _read(tree: ast.AST, known: dict[ast.AST, str]) -> Read | None:
@@ -57,7 +57,7 @@ def _read(tree: ast.AST, known: dict[ast.AST, str]) -> Read | None:
             isinstance(subject, ast.Attribute | ast.Compare) or known.get(getattr(subject, "func", tree)) == "len"
         )
         subject, arguments = step
-        extras += [part.id for argument in arguments for part in ast.walk(argument) if isinstance(part, ast.Name)]
+        extras += [part.id for argument in arguments for part in subtrees(argument) if isinstance(part, ast.Name)]
     extras = list(dict.fromkeys(extras))
     if subject.id in extras:
         return None
@@ -95,4 +95,4 @@ def _step(tree: ast.AST, known: dict[ast.AST, str]) -> tuple[ast.expr, list[ast.
 
 def _is_simple(argument: ast.expr) -> bool:
     allowed = (ast.Constant, ast.Name, ast.Load, ast.Tuple, ast.Slice, ast.UnaryOp, ast.USub)
-    return all(isinstance(part, allowed) for part in ast.walk(argument))
+    return all(isinstance(part, allowed) for part in subtrees(argument))

@@ -16,21 +16,30 @@ from control_flow.graph import TEMPORARY, Function
 from control_flow.passes.lowering import Block
 from control_flow.passes.placement import Placement
 from control_flow.scheduler import Kernels
-from control_flow.syntax import bound, load, mentioned, rewrite, store
+from control_flow.syntax import children, load, names_bound_by, rewrite, store, subtrees
 from op_kernels.python_nodes import BlockWriter, Code, fill
 
 
 def build_kernels(function: Function, placement: Placement, blocks: list[Block]) -> Kernels:
     bodies = [BlockWriter(function, placement, block).region(block.nodes) for block in blocks]
-    names = [mentioned(body) | bound(body) for body in bodies]
+    names = [_names_in(body) for body in bodies]
     blocks_using = Counter(name for used in names for name in used)
     shared = {name for name in function.variables if not name.startswith(TEMPORARY)}
     shared |= {name for name, count in blocks_using.items() if name.startswith(TEMPORARY) and count > 1}
     free = set(function.original.__code__.co_freevars)
     opener = _opener(function, shared, free)
     position = {name: index for index, name in enumerate(_inner(opener).co_freevars)}
-    codes = [_kernel(function, body, used & shared, used & free) for body, used in zip(bodies, names, strict=True)]
+    codes = [
+        _kernel(function, body, used, used & shared, used & free) for body, used in zip(bodies, names, strict=True)
+    ]
     return Kernels(opener, [(code, tuple(position[name] for name in code.co_freevars)) for code in codes])
+
+
+def _names_in(body: Code) -> set[str]:
+    parts = subtrees(*body)
+    others = (part for part in parts if not isinstance(part, ast.expr))
+    named = {part.id for part in parts if type(part) is ast.Name}
+    return named.union(*(part.names if type(part) is ast.Nonlocal else names_bound_by(part) for part in others))
 
 
 def _opener(function: Function, shared: set[str], free: set[str]) -> CodeType:
@@ -42,9 +51,9 @@ def _opener(function: Function, shared: set[str], free: set[str]) -> CodeType:
     return _compile(function, signature, body, free)
 
 
-def _kernel(function: Function, body: Code, shared: set[str], free: set[str]) -> CodeType:
+def _kernel(function: Function, body: Code, used: set[str], shared: set[str], free: set[str]) -> CodeType:
     prologue: Code = [ast.Nonlocal(sorted(shared))] if shared else []
-    if "_rr_clock" in mentioned(body):
+    if "_rr_clock" in used:
         prologue += fill("_rr_clock = _rr.clock")
     signature = ast.arguments([], [ast.arg("_rr")], None, [], [], None, [])
     return _compile(function, signature, prologue + body, shared | free)
@@ -75,7 +84,9 @@ def _inner(code: CodeType) -> CodeType:
 
 def _locate(tree: ast.AST, around: ast.AST) -> None:
     """Gives each generated tree the position of the source around it."""
-    if "lineno" in tree._attributes:
-        around = tree if hasattr(tree, "lineno") else ast.copy_location(tree, around)
-    for child in ast.iter_child_nodes(tree):
+    if "lineno" in vars(tree):
+        around = tree
+    elif tree._attributes:
+        vars(tree).update({name: getattr(around, name) for name in tree._attributes})
+    for child in children(tree):
         _locate(child, around)

@@ -14,7 +14,7 @@ from control_flow.graph import TEMPORARY, Effect, Function, Node, Region
 from control_flow.passes import lowering
 from control_flow.passes.lowering import Block, Jumps, Target
 from control_flow.passes.placement import Placement
-from control_flow.syntax import DEFERRED, inputs, load, passed_on, rewrite, rewrite_children, store
+from control_flow.syntax import DEFERRED, children, inputs, load, passed_on, rewrite, rewrite_children, store, subtrees
 
 Code = list[ast.stmt]
 _POSITION = ("lineno", "col_offset", "end_lineno", "end_col_offset")
@@ -22,7 +22,12 @@ _POSITION = ("lineno", "col_offset", "end_lineno", "end_col_offset")
 
 @functools.cache
 def _template(text: str) -> ast.Module:
-    return ast.parse(text)
+    """Without positions, so that its statements take those of the source that they serve."""
+    template = ast.parse(text)
+    for part in subtrees(template):
+        for attribute in _POSITION:
+            vars(part).pop(attribute, None)
+    return template
 
 
 def fill(text: str, **holes: Any) -> Code:
@@ -34,10 +39,7 @@ def fill(text: str, **holes: Any) -> Code:
         if isinstance(part, ast.Name) and part.id in holes:
             hole = holes[part.id]
             return ast.Name(hole, part.ctx) if isinstance(hole, str) else hole
-        copy = rewrite_children(part, replace)
-        for attribute in _POSITION:
-            vars(copy).pop(attribute, None)
-        return copy
+        return None
 
     return rewrite(_template(text), replace).body
 
@@ -185,8 +187,8 @@ class BlockWriter:
         """A read sends the waiting calls itself, together with its own request."""
         if tree in self.placement.reads:
             return True
-        slow = isinstance(tree, ast.Call | ast.MatMult | ast.comprehension)
-        return not slow and all(map(self._is_quick, ast.iter_child_nodes(tree)))
+        slow = isinstance(tree, ast.Call | ast.comprehension) or isinstance(getattr(tree, "op", None), ast.MatMult)
+        return not slow and all(map(self._is_quick, children(tree)))
 
     def _fetch(self, names: list[str]) -> Code:
         steps = ["_rr.want(X)"] * (len(names) > 1) + ["X = _rr.force(X)"]
