@@ -115,7 +115,9 @@ class EntranceActor:
     def receive(self, strand: Strand, value: int) -> Step:
         function, args, keywords, _ = strand.call
         if self.variadic:  # cells must not get into a tuple or dict that the program can see
-            strand.force_all(args)
+            start = min(self.opener.co_argcount, len(args) - len(keywords))
+            strand.force_all(rest := args[start:])
+            args[start:] = rest
         opener = FunctionType(self.opener, function.__globals__, None, function.__defaults__, function.__closure__)
         opener.__kwdefaults__ = function.__kwdefaults__
         cells = apply(opener, args, keywords).__closure__ or ()

@@ -62,7 +62,7 @@ def _build(definition: Definition, shipment: Shipment, place: str) -> Any:
         if definition.uid in shipment.constructors:
             definition.constructor = pickling.loads(*shipment.constructors[definition.uid])
         return construct(definition)
-    except Exception as error:
+    except BaseException as error:
         record(error, f'the constructor of `{definition.name}` (place "{place}")')
         raise
     finally:

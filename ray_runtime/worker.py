@@ -84,7 +84,7 @@ class Worker:
                 self.settings.process = None
             try:
                 install(self.host, shipment, lost)
-            except Exception as error:
+            except BaseException as error:
                 return Codec(None).pack(Failure(error))
             return None
 
@@ -98,6 +98,10 @@ class Worker:
             "store_bytes": carrier.store_bytes if carrier else 0,
             "live_frames": self.host.live_frames(),
         }
+
+    def running(self) -> int | None:
+        """The run whose code this host is executing."""
+        return self.host.running
 
     def status(self, run: int) -> tuple[list[Line], list[tuple[int, Line | None]]]:
         """The user's lines that this host is executing for a run, and the calls that it has made and waits for."""
@@ -134,7 +138,14 @@ class Worker:
 
     def _on_own_thread(self, task: Callable[[], Any]) -> Future[Any]:
         future: Future[Any] = Future()
-        self.endpoint.post(lambda: future.set_result(task()))
+
+        def run() -> None:
+            try:
+                future.set_result(task())
+            except Exception as error:
+                future.set_exception(error)
+
+        self.endpoint.post(run)
         return future
 
     def _serve(self) -> None:

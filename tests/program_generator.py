@@ -141,7 +141,9 @@ class Writer:
             *["V = V", "V, V = E, E", "V, V = split(k, E)", "V[0] = E[1]", "V += 1", "V[1] += E[0]", "V = V = E"],
             *["out.append(E)", "mine.append(E)", "mine.append((V, E))", "picky(k, E)", "tallies[0].add(k, E)"],
             *["assert C or V[0] >= 0", "out.append(len(mine))", "alias = mine; alias.append(E)", "V[:][1] = 3"],
-            *["V = (lambda: inc(k, V))()", "out.append(any(inc(k, v)[0] > 9 for v in (x + 0, y + 0)))"][: rng.randint(0, 9) // 4],
+            *["V = (lambda: inc(k, V))()", "out.append(any(inc(k, v)[0] > 9 for v in (x + 0, y + 0)))"][
+                : rng.randint(0, 9) // 4
+            ],
             "if C: return " + self.returns.format("E"),
             *["if C: break", "if C: continue"] * (2 * in_loop),
         ]
@@ -168,12 +170,10 @@ def indent(lines):
     return ["    " + line for line in lines]
 
 
-def load(source):
+def load(source, **names):
     """The module's `main`, with its source where the compiler looks for a notebook cell's."""
     file = f"<generated {next(_files) % 64}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    namespace = {"__name__": "generated"}
+    namespace = {"__name__": "generated", **names}
     exec(compile(source, file, "exec"), namespace)
     return namespace["main"]
-
-

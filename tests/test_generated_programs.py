@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
+
 from program_generator import Writer, executed, load
 from simulation import Simulation
 
@@ -21,7 +22,11 @@ SIZES = [2, 2, 600, 2100]  # inside a message, kept by its receiver, and beside 
 
 def generated(count):
     options = settings(
-        max_examples=count, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+        max_examples=count,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
     )
     return lambda test: seed(SEED)(options(given(rng=st.randoms(use_true_random=True))(test)))
 

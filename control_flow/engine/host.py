@@ -172,4 +172,4 @@ class Host:
         self.runnable += [strand for strand in self.paused if strand.scope.cancelled]
         self.paused = deque(strand for strand in self.paused if not strand.scope.cancelled)
         if ended.ask:
-            self._outbox.setdefault(sender, []).append(messages.Ended(ended.horizon, frozenset()))
+            self.port.send(sender, [messages.Ended(ended.horizon, frozenset())])

@@ -126,7 +126,7 @@ class Expressions:
                 self.emit(graph.Bind(expr, [name], [expr]))
             case ast.Tuple() | ast.List() if is_flat(expr):
                 self.emit(graph.Pack(expr, [name], self.in_order(expr.elts), type(expr)))
-            case ast.IfExp() if self.has_call(expr):
+            case ast.IfExp():
                 self.branch(expr.test, lambda: self.bind(name, expr.body), lambda: self.bind(name, expr.orelse))
             case ast.BoolOp() if self.has_call(expr):
                 self.bind(name, self._short_circuit(expr))

@@ -100,13 +100,21 @@ def size_of(value: Any) -> int:
 
 
 def fingerprint(value: Any, running: int = 0) -> int:
-    """A checksum that is the same in every process. Of an object that passes by reference, it covers only the type."""
+    """A checksum of the contents that is the same in every process, which a pickle is not."""
     running = zlib.crc32(type(value).__name__.encode(), running)
-    if isinstance(value, ndarray) and not value.dtype.hasobject:
-        return zlib.crc32(value.tobytes(), zlib.crc32(repr((value.dtype, value.shape)).encode(), running))
-    if type(value) in ATOMS or isinstance(value, np.generic):
-        return zlib.crc32(pickle.dumps(value), running)
-    for part in _shape_of(type(value)).parts(value):
+    if hasattr(type(value), "__array__") and not (array := np.asarray(value)).dtype.hasobject:
+        return zlib.crc32(array.tobytes(), zlib.crc32(repr((array.dtype, array.shape)).encode(), running))
+    if isinstance(value, set | frozenset):
+        parts = sorted(map(fingerprint, value))
+    elif isinstance(value, ndarray):
+        parts = list(value.flat)
+    elif isinstance(shape := _shape_of(type(value)), _Container):
+        parts = shape.parts(value)
+    elif shape is _OBJECT and hasattr(value, "__dict__") and not callable(value):
+        parts = [part for part in vars(value).values() if not by_reference(part)]  # objects may form cycles
+    else:
+        return running if callable(value) else zlib.crc32(pickle.dumps(value), running)
+    for part in parts:
         running = fingerprint(part, running)
     return running
 

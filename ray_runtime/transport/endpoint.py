@@ -16,7 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from control_flow.messages import DRIVER, Message
+from control_flow.messages import DRIVER, Effect, Message
 from ray_runtime.transport.codec import Codec
 from ray_runtime.transport.links import LINK_ERRORS, Link, connect
 from ray_runtime.transport.wire import Packet, Serializer, WireError, framed
@@ -100,7 +100,7 @@ class Endpoint:
                     peer.host, peer.address, self._by_host[address.host] = address.host, address, peer
                     if former is not None and former is not peer:
                         former.early.clear()
-                        former.address = None
+                        former.address = former.link = None
 
     def adopt(self, link: Link) -> None:
         peer = self.peers.setdefault(link.serial, Peer())
@@ -122,6 +122,8 @@ class Endpoint:
             if link is not None and not (buffers and max(map(len, buffers)) > self._inline_limit):
                 try:
                     link.write(framed(number, body, buffers))
+                    if type(messages[0]) is Effect:  # it must have left this process before the effect happens
+                        link.wait_until_written()
                 except OSError:
                     self.on_broken(link.serial)
             elif self.carrier is not None and peer.address is not None:
@@ -168,6 +170,8 @@ class Endpoint:
         self._bell.close()
         self._clapper.close()
         self._tasks.clear()
+        for peer in self.peers.values():
+            peer.address = peer.link = None
 
     def _run_tasks(self) -> None:
         self._bell.recv(4096)
@@ -199,7 +203,8 @@ class Endpoint:
             self._poller.unregister(link.socket)
             del self._links[link.socket.fileno()]
             link.close()
-            peer.is_drained = link.socket.family == socket.AF_UNIX and not peer.early
+            peer.is_drained = link.socket.family == socket.AF_UNIX and not peer.early and link.deframer.is_idle
+            link.deframer.clear()
             self.on_broken(link.serial)
 
     def _accept(self, peer: Peer, packet: Packet | None) -> None:

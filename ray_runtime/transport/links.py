@@ -14,8 +14,9 @@ import socket
 import struct
 import tempfile
 import threading
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
@@ -65,9 +66,12 @@ class Link:
             self._backlog = views
             threading.Thread(target=self._write_backlog, name="ray-runtime-writer", daemon=True).start()
 
+    def wait_until_written(self) -> None:
+        while self._backlog:
+            time.sleep(0.0005)
+
     def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
+        _shut(self.socket)
         self.socket.close()
 
     def _write_while_read(self, views: deque[memoryview], patience_ms: int) -> None:
@@ -100,7 +104,7 @@ class Link:
 
 
 class Listener:
-    """Accepts links from hosts that know the secret. A stranger costs one thread, until the handshake times out."""
+    """Accepts links from hosts that know the secret. A stranger costs a descriptor and its threads until the handshake times out."""
 
     def __init__(self, secret: bytes, ip: str | None, on_link: Callable[[Link], None]) -> None:
         self._secret = secret
@@ -121,6 +125,7 @@ class Listener:
     def close(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
         for sock in self._sockets:
+            _shut(sock)
             sock.close()
 
     def _accept(self, listening: socket.socket) -> None:
@@ -129,7 +134,7 @@ class Listener:
                 sock, _ = listening.accept()
                 threading.Thread(target=self._admit, args=(sock,), name="ray-runtime-handshake", daemon=True).start()
             except (OSError, RuntimeError):  # out of descriptors or threads, until some strangers have timed out
-                threading.Event().wait(0.05)
+                time.sleep(0.05)
 
     def _admit(self, sock: socket.socket) -> None:
         try:
@@ -151,7 +156,7 @@ def connect(address: str | tuple[str, int], secret: bytes, own_serial: int, peer
         if is_local:
             sock.connect(address)
         # A host on this node answers sooner or later, or dies and closes the socket.
-        with _handshake(sock, 0 if is_local else HANDSHAKE_SECONDS) as connection:
+        with _handshake(sock, None if is_local else HANDSHAKE_SECONDS) as connection:
             answer_challenge(connection, secret)
             deliver_challenge(connection, secret)
             connection.send_bytes(_HELLO.pack(own_serial))
@@ -161,10 +166,25 @@ def connect(address: str | tuple[str, int], secret: bytes, own_serial: int, peer
     return Link(sock, peer_serial)
 
 
-def _handshake(sock: socket.socket, seconds: int) -> Connection:
+@contextlib.contextmanager
+def _handshake(sock: socket.socket, seconds: float | None) -> Iterator[Connection]:
+    """The deadline is for the whole exchange, so that dripping bytes does not prolong it."""
     sock.setblocking(True)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", seconds, 0))
-    return Connection(os.dup(sock.fileno()))
+    deadline = threading.Timer(seconds or 0, _shut, [sock])
+    deadline.daemon = True
+    if seconds is not None:
+        deadline.start()
+    try:
+        with Connection(os.dup(sock.fileno())) as connection:
+            yield connection
+    finally:
+        deadline.cancel()
+
+
+def _shut(sock: socket.socket) -> None:
+    """Wakes any thread that is blocked on the socket."""
+    with contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
 
 
 def _fits(folder: str) -> bool:

@@ -75,6 +75,9 @@ class Deframer:
     def __init__(self, receive: Callable[[int], bytes], receive_into: Callable[[memoryview], int]) -> None:
         self._receive = receive
         self._receive_into = receive_into
+        self.clear()
+
+    def clear(self) -> None:
         self._data = bytearray()
         self._packet: Packet | None = None  # that still lacks `_lacking` buffers
         self._lacking = 0
@@ -103,6 +106,11 @@ class Deframer:
     @property
     def in_buffer(self) -> bool:
         return self._unfilled is not None
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no packet is partly read."""
+        return self._packet is None and not self._data
 
     def _advance(self, packets: list[Packet]) -> bool:
         if self._packet is None:

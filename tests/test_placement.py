@@ -1,0 +1,239 @@
+"""What crosses between actors, what overlaps, and what stays alive."""
+
+import random
+import time
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import ray_runtime as rr
+from program_generator import load
+from simulation import Simulation
+
+
+@rr.op
+def a(x):
+    return x + 1
+
+
+@rr.op
+def b(x):
+    return x + 1
+
+
+def traffic(program, *args, counter="inline_bytes"):
+    with rr.Runtime(program, mode="inline") as rt:
+        np.testing.assert_equal(rt.run(*args), program(*args))
+        return rt.stats()[counter]
+
+
+def test_a_loop_across_two_actors_costs_two_messages_an_iteration():
+    @rr.program
+    def loop(x, n):
+        while x[0] < n:
+            x = b(a(x))
+        return x
+
+    assert traffic(loop, np.zeros(8), 200, counter="messages") == 200
+
+
+def test_an_expert_that_is_not_chosen_gets_no_message():
+    experts = [b.on(f"expert{i}") for i in range(8)]
+
+    @rr.op
+    def router(x):
+        return int(x[0]) % 2
+
+    @rr.program
+    def route(x):
+        for _ in range(50):
+            x = experts[router(x)](x)
+        return x
+
+    simulation = Simulation(route, random.Random(0))
+    simulation.submit(np.zeros(4))
+    simulation.finish()
+    reached = {simulation.plan.hosts[to].place for _, to in simulation.mail if to >= 0}
+    assert reached == {"router", "expert0", "expert1"}
+    assert traffic(route, np.zeros(4), counter="messages") == 100
+
+
+def test_a_result_goes_straight_to_the_next_op():
+    @rr.program(place="home")
+    def chain(n):
+        return b(a(np.zeros(n))).sum()
+
+    assert traffic(chain, 10_000) == 2 * 80_000
+
+
+def test_carried_state_stays_and_a_read_moves_to_it():
+    @rr.op(writes="cache")
+    def step(token, cache):
+        cache = np.zeros(100_000) if cache is None else cache
+        cache[token] += 1
+        return np.roll(cache, 1), cache
+
+    def advance(token, cache):
+        logits, cache = step(a(token), cache)
+        return logits[:-1].argmax(), cache
+
+    @rr.program
+    def decode(token):
+        cache, tokens = None, []
+        while cache is None or len(tokens) < cache.shape[0] // 10_000:
+            token, cache = advance(token, cache)
+            tokens.append(int(token))
+        return tokens
+
+    assert traffic(decode, 0) == 0
+
+
+WEIGHTS = np.ones(10_000)
+
+
+@pytest.mark.parametrize("origin", ["argument", "global", "statement", "op"])
+def test_an_invariant_is_sent_once(origin):
+    @rr.op
+    def apply(x, w):
+        return x + w[0]
+
+    @rr.program(place="a")
+    def loop(w):
+        x = 0
+        if origin == "statement":
+            w = w * 2
+        if origin == "op":
+            w = a(w)
+        while x < 20:
+            x = apply(x, WEIGHTS) if origin == "global" else apply(x, w)
+        return x
+
+    assert traffic(loop, np.ones(10_000)) == 80_000
+
+
+def meet(folder, name, others):
+    """Returns only if the others are running at the same time."""
+    (folder / name).touch()
+    deadline = time.monotonic() + 30
+    while not all((folder / other).exists() for other in others):
+        assert time.monotonic() < deadline, f"{name} ran alone"
+        time.sleep(0.002)
+    return 1
+
+
+@rr.op
+class Guest:
+    def meet(self, folder, name):
+        return meet(folder, name, "xyz")
+
+
+x, y, z = meeting = [rr.op(lambda folder, name: meet(folder, name, "xyz")).on(place) for place in "xyz"]
+guests = [Guest().on(place) for place in "xyz"]
+
+
+@rr.program
+def one_expression(folder):
+    return x(folder, "x") * 1 + y(folder, "y") * 1 + z(folder, "z")
+
+
+@rr.program
+def statements(folder):
+    first = x(folder, "x") * 1
+    second = y(folder, "y")
+    print(end="")
+    return first + second + 1
+
+
+@rr.program
+def comprehension(folder):
+    return sum([1 * op(folder, name) for op, name in zip(meeting, "xyz", strict=True)])
+
+
+@rr.program
+def appending(folder):
+    out = []
+    for i in range(3):
+        out.append(meeting[i](folder, "xyz"[i]))
+    return sum(out)
+
+
+@rr.program
+def class_ops(folder):
+    return sum([guest.meet(folder, name) for guest, name in zip(guests, "xyz", strict=True)])
+
+
+@rr.program(place="home")
+def siblings(folder, low=0, high=3):
+    if high - low == 1:
+        return 1 if meeting[low](folder, "xyz"[low]) else 0
+    return siblings(folder, low, low + 1) + siblings(folder, low + 1, high)
+
+
+def test_independent_calls_overlap(runtime, mode, tmp_path):
+    programs = [one_expression, statements, comprehension, appending, class_ops, siblings]
+    rt = runtime(*programs, mode=mode)
+    for program in programs:
+        (folder := tmp_path / program.name).mkdir()
+        if program is statements:
+            (folder / "z").touch()
+        assert rt[program].run(folder) == 3
+
+
+@pytest.mark.parametrize("places", ["p", "pq"])
+def test_a_chain_keeps_few_tensors_alive(runtime, places):
+    def step(x):
+        tracemalloc.start()
+        result = x + 1
+        result[0] = max(x[0], tracemalloc.get_traced_memory()[1] / x.nbytes)
+        return result
+
+    ops = {f"op{i}": rr.op(step, place=places[i % len(places)]) for i in range(50)}
+    body = "".join(f"    x{i + 1} = op{i}(x{i})\n" for i in range(50))
+    chain = load(f"@rr.program\ndef main(x0):\n{body}    return x50[:2].copy()\n", rr=rr, **ops)
+    most_alive, total = runtime(chain, mode="multiprocessing").run(np.zeros(2**19))
+    assert total == 50
+    assert most_alive < 4
+
+
+def test_waiting_calls_are_made_as_one_batch(runtime, mode):
+    @rr.op(batch=4)
+    def sizes(xs, scale=1):
+        return [(x * s, len(xs)) for x, s in zip(xs, scale, strict=True)]
+
+    @rr.program(place="home")
+    def program(n):
+        return [sizes(i, scale=2) if i % 2 else sizes(i) for i in range(n)]
+
+    rt = runtime(program, mode=mode)
+    assert rt.run(6) == [(0, 4), (2, 4), (2, 4), (6, 4), (4, 2), (10, 2)]
+    assert rt.run(1) == program(1) == [(0, 1)]
+
+
+def test_one_bad_call_fails_its_own_run_and_nothing_is_done_twice(runtime, tmp_path):
+    @rr.op(batch=8, writes="cache", place="p")
+    class Model:
+        def __init__(self):
+            self.served = []
+
+        def step(self, cache):
+            for row in cache:
+                row += 1
+                if row[0] == 3:
+                    raise ValueError("bad row")
+                self.served.append(int(row[0]))
+            return cache
+
+        @rr.op
+        def report(self, folder=None):
+            return meet(folder, "busy", ["go"]) if folder else self.served
+
+    model = Model()
+    rt = runtime(model.step, model.report)
+    rt[model.report].submit(tmp_path)
+    meet(tmp_path, "watching", ["busy"])
+    futures = [rt.submit(np.full(5000, i)) for i in range(5)]
+    rt.stats()
+    (tmp_path / "go").touch()
+    assert [future.exception() is None and future.result()[0] for future in futures] == [1, 2, False, 4, 5]
+    assert rt[model.report].run() == [1, 2, 4, 5]
