@@ -155,8 +155,7 @@ class Worker:
         endpoint.on_messages = self.host.receive
         try:
             self._loop(self.host, SPIN if settings.process and settings.process.may_poll else 0.0)
-            self.host.receive(DRIVER, [messages.Ended(2**62, frozenset())])
-            self.host.step()
+            self.host.close()
         except BaseException as error:
             self.report(settings.serial, "".join(traceback.format_exception(error)))
         finally:

@@ -84,12 +84,13 @@ class Writer:
         self.rng = rng
         self.names = itertools.count()
         self.helpers = []
+        self.fussiness = rng.choice([3, 29, 997])  # `picky` raises on multiples of it
 
     def module(self):
         rng = self.rng
         pool = [f"p{index}" for index in range(rng.randint(1, 4))]
         places = [rng.choice(pool) for _ in range(8)] + [rng.choice([None, *pool])]
-        text = PRELUDE.format(places=places, batch=rng.choice([None, None, 3]), fussiness=rng.choice([3, 29, 997]))
+        text = PRELUDE.format(places=places, batch=rng.choice([None, None, 3]), fussiness=self.fussiness)
         for name in [f"helper{index}" for index in range(rng.randint(0, 2))] + ["main"]:
             place = rng.choice([None, None, rng.choice(pool)])
             decorator = f"@rr.program(place={place!r})\n" if name == "main" or rng.random() < 0.5 else ""

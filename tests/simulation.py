@@ -73,7 +73,7 @@ class Simulation:
 
     def crash(self, index):
         """Some of what the host had sent still arrives. Every run in flight is ended."""
-        self.hosts[index].receive(DRIVER, [messages.Ended(2**60, frozenset())])
+        self.hosts[index].close()
         for (sender, receiver), queue in self.mail.items():
             if index in (sender, receiver):
                 for _ in range(len(queue) if receiver == index else self.rng.randint(0, len(queue))):
@@ -101,6 +101,8 @@ class Simulation:
         assert self.advance(), "livelock"
         assert not self.in_flight, "deadlock"
         assert [host.live_frames() for host in self.hosts] == [0] * len(self.hosts)
+        for host in self.hosts:
+            host.close()
 
     def _new_host(self, index):
         place = self.plan.hosts[index].place

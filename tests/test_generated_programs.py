@@ -58,8 +58,9 @@ def calls_of(key):
 
 @generated(COUNT)
 def test_runs_agree_with_the_direct_call_under_shuffled_delivery(rng):
-    note(source := Writer(rng).module())
-    main, runs = load(source), inputs(rng, 3)
+    writer = Writer(rng)
+    note(source := writer.module())
+    main, runs, fussiness = load(source), inputs(rng, 3), writer.fussiness
     executed.clear()
     expected = [(direct(main, key, x), calls_of(key)) for key, x in runs]
     for fuse in (True, False):
@@ -69,7 +70,8 @@ def test_runs_agree_with_the_direct_call_under_shuffled_delivery(rng):
         simulation.finish()
         for key, (result, calls) in enumerate(expected):
             check(simulation.outcomes[ids[key]], result)
-            if isinstance(result, Exception):  # calls may have started ahead, but none that has an effect
+            if any(op == "picky" and x % fussiness == 0 for op, x in calls):
+                # Calls may have started ahead of the one that raised, but none that has an effect.
                 assert [c for c in calls_of(key) - calls if c[0] == "add"] == []
             else:
                 assert calls_of(key) == calls

@@ -119,7 +119,8 @@ class Calling(Heap):
         self.await_cell(cell)
         self.borrowed = False
         if cell.state == HELD and cell.value.__class__ is Failure:
-            raise cell.value.error
+            box, cell.value = [cell.value.error], None
+            raise box.pop()  # a traceback must not lead back to its own error
         return self.force(cell)
 
     def _send(

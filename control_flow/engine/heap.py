@@ -169,7 +169,7 @@ class Heap(Fiber):
             self.abort()
         box, cell.value = [cell.value], None
         cell.value = self.host.boundary.take(box, 0)
-        cell.state, cell.lease = HEAP, None
+        cell.state, cell.holders, cell.lease = HEAP, (), None
         if self.scope.outstanding and self.host.boundary.by_reference(cell.value):
             self.borrowed = self.unsettled = True
 

@@ -120,6 +120,14 @@ class Host:
         self.scopes.add(strand.scope)
         self.resume(strand)
 
+    def close(self) -> None:
+        """Unwinds every strand. A suspended greenlet is never collected, and would keep the whole host alive."""
+        self._on_ended(messages.DRIVER, messages.Ended(2**62, frozenset()))
+        while self.runnable:
+            self.resume(self.runnable.popleft())
+        while self._idle:
+            self._idle.pop().throw()
+
     def live_frames(self) -> int:
         """Open frames, and calls and values that are kept for one."""
         frames = sum(len(strand.frames) + 1 for scope in list(self.scopes) for strand in list(scope.strands))
@@ -157,19 +165,21 @@ class Host:
 
     def _on_ended(self, sender: int, ended: messages.Ended) -> None:
         self._ended = ended
-
-        def lives(run: int) -> bool:
-            return run >= ended.horizon or run in ended.live
-
         for scope in self.scopes:
-            if not lives(scope.run):
+            if not self._lives(scope.run):
                 scope.cancel()
-        issuer, executor = self.issuer, self.executor
+        self.runnable += [strand for strand in self.paused if strand.scope.cancelled]
+        self.paused = deque(strand for strand in self.paused if not strand.scope.cancelled)
+        self._forget_ended_runs()
+        if ended.ask:
+            self.port.send(sender, [messages.Ended(ended.horizon, frozenset())])
+
+    def _forget_ended_runs(self) -> None:
+        issuer, executor, lives = self.issuer, self.executor, self._lives
         issuer.unsent = [job for job in issuer.unsent if lives(job.run)]
         issuer.awaited = {id: job for id, job in issuer.awaited.items() if lives(job.run)}
         executor.slots = {id: slot for id, slot in executor.slots.items() if lives(slot.run)}
         executor.ready = deque(job for job in executor.ready if lives(job.run))
-        self.runnable += [strand for strand in self.paused if strand.scope.cancelled]
-        self.paused = deque(strand for strand in self.paused if not strand.scope.cancelled)
-        if ended.ask:
-            self.port.send(sender, [messages.Ended(ended.horizon, frozenset())])
+
+    def _lives(self, run: int) -> bool:
+        return run >= self._ended.horizon or run in self._ended.live

@@ -92,19 +92,32 @@ class Issuer:
     def dispatch(self) -> None:
         post = self.host.post
         for job in self.unsent:
-            arrows = [self._arrows(cell) for cell in job.outputs]
+            arrows, coming = [], []
+            for cell in job.outputs:
+                cell.sent = True
+                if cell.coming:
+                    coming.append(cell)
+                    arrows.append([*cell.holders, self.here])
+                else:
+                    self._lease(job.scope, cell, job.host)
+                    arrows.append([*cell.holders])
             post(
                 job.host,
                 messages.Call(job.run, job.id, job.op, job.args, job.keywords, job.unpacks, arrows, job.context),
             )
-            job.outputs = [cell for cell in job.outputs if cell.coming]
-            job.args = job.pins = []
+            del cell  # or it would outlive the program's last use of it
+            job.outputs, job.args, job.pins = coming, [], []
             self.awaited[job.id] = job
         self.unsent.clear()
         while self.expired:
             run, id, holders = self.expired.popleft()
             for holder in holders:
                 post(holder, messages.Drop(run, id))
+
+    def release(self, scope: Scope) -> None:
+        """Drops what is still kept for a scope that has ended, such as cells in a cycle of garbage."""
+        while scope.holders:
+            self.expired.append((scope.run, *scope.holders.popitem()))
 
     def on_done(self, sender: int, done: messages.Done) -> None:
         job, unpack = self.awaited.pop(done.id, None), self.host.port.unpack
@@ -133,13 +146,13 @@ class Issuer:
         to = job.host
         if cell.state == HELD:
             job.args[index] = cell.value if to == self.here else self._for_remote(job, cell)
-        elif to == self.here or (cell.coming and (cell.sent or to != cell.source) and to not in (cell.lease or ())):
+        elif to == self.here or (cell.coming and (cell.sent or to != cell.source) and to not in cell.holders):
             self.want(cell)
             job.args[index] = None
             job.missing += 1
             cell.waiters.append((job, index))
         else:
-            if self._lease(cell, to) and cell.sent:
+            if self._lease(job.scope, cell, to) and cell.sent:
                 self.host.post(cell.source, messages.Forward(cell.run, cell.id, to))
             job.args[index] = messages.Slot(cell.id)
             job.pins.append(cell)
@@ -147,26 +160,20 @@ class Issuer:
     def _for_remote(self, job: Job, cell: Cell) -> messages.Packed:
         """A HELD cell as an argument. A large value stays with the receiver for as long as the cell lives."""
         to, host = job.host, self.host
-        if to not in (cell.lease or ()):
+        if to not in cell.holders:
             if host.boundary.size_of(cell.value) < SHARE_FROM:
                 return host.port.pack(cell.value, to)
-            self._lease(cell, to)
+            self._lease(job.scope, cell, to)
             host.post(to, messages.Value(cell.run, cell.id, host.port.pack(cell.value, to)))
         job.pins.append(cell)
         return messages.Slot(cell.id)
 
-    def _lease(self, cell: Cell, holder: int) -> bool:
+    def _lease(self, scope: Scope, cell: Cell, holder: int) -> bool:
         """Returns whether this holder is new."""
-        if cell.lease is None:
-            cell.lease = Lease(cell, self.expired)
-        elif holder in cell.lease:
+        if holder in cell.holders:
             return False
-        cell.lease.append(holder)
+        if not cell.holders:
+            cell.holders = scope.holders[cell.id] = []
+            cell.lease = Lease(cell.id, scope, self.expired)
+        cell.holders.append(holder)
         return True
-
-    def _arrows(self, cell: Cell) -> list[int]:
-        cell.sent = True
-        if cell.coming:
-            return [*cell.lease, self.here] if cell.lease else [self.here]
-        self._lease(cell, cell.source)
-        return [*(cell.lease or ())]

@@ -24,9 +24,13 @@ class Cell:
     and may have changed it. PACKED: it is a tuple or list of cells. FORKED: another strand makes it.
     """
 
-    __slots__ = ("coming", "depth", "dropped", "id", "lease", "run", "sent", "source", "state", "value", "waiters")
+    __slots__ = (
+        *("coming", "depth", "dropped", "holders", "id", "lease", "run", "sent", "source", "state", "value"),
+        "waiters",
+    )
 
     depth: int  # of a PACKED cell's nesting
+    lease: Lease | None
     dropped: bool  # a slot leaves its table once it is both dropped and filled
 
     def __init__(self, id: int, run: int, source: int, state: int = PENDING, value: Any = None) -> None:
@@ -36,23 +40,25 @@ class Cell:
         self.state = state
         self.value = value
         self.waiters: list[Any] = []  # strands, hosts to send it to, and (call, argument index) pairs
-        self.lease: Lease | None = None
+        self.holders: Any = ()  # the other hosts that keep its value, or will
         self.coming = False  # it will be filled here
         self.sent = False  # its call has left, so a new arrow needs a message
 
 
-class Lease(list[int]):
-    """The hosts that keep a cell's value. They are told to drop it when the program lets go of the cell."""
+class Lease:
+    """Lives as long as its cell does. When it goes, the hosts that keep the cell's value are told to drop it."""
 
-    __slots__ = ("expired", "id", "run")
+    __slots__ = ("expired", "id", "scope")
 
-    def __init__(self, cell: Cell, expired: deque[tuple[int, int, list[int]]]) -> None:
-        self.id = cell.id
-        self.run = cell.run
+    def __init__(self, id: int, scope: Scope, expired: deque[tuple[int, int, list[int]]]) -> None:
+        self.id = id
+        self.scope = scope
         self.expired = expired
 
     def __del__(self) -> None:
-        self.expired.append((self.run, self.id, self[:]))
+        holders = self.scope.holders.pop(self.id, None)
+        if holders is not None:
+            self.expired.append((self.scope.run, self.id, holders))
 
 
 class Failure(NamedTuple):

@@ -29,6 +29,7 @@ class Scope:
         self.failure: tuple[int, BaseException, list[Line]] | None = None
         self.strands: set[Strand] = set()
         self.waiters: dict[Strand, int] = {}  # each until no more than this many calls are outstanding
+        self.holders: dict[int, list[int]] = {}  # for each of its cells whose value other hosts keep
         self.constants: dict[int, Cell] = {}
 
     def call_ended(self) -> None:

@@ -199,6 +199,7 @@ class Strand(Calling):
         scope.strands.discard(self)
         scope.waiters.clear()
         scope.constants.clear()
+        self.host.issuer.release(scope)
         self.snapshots.clear()
         if scope.failure is None:
             return box
@@ -234,7 +235,8 @@ class Strand(Calling):
 
     def _guarded(self, run: Callable[[], None]) -> None:
         try:
-            run()
+            if not self.scope.aborted:  # a fork may be cancelled before it has begun
+                run()
         except Abort:
             pass
         except BaseException as error:
