@@ -13,8 +13,8 @@ from ray.exceptions import RayError, RayTaskError
 
 from ray_runtime.launchers import ray_cluster
 from ray_runtime.launchers.base import Died, Events, Launcher, Seat
-from ray_runtime.launchers.ray_actor import CONCURRENCY, OpActor, RayCarrier
-from ray_runtime.launchers.ray_placement import Reservations
+from ray_runtime.launchers.ray_actor import CONCURRENCY, OpActor, RayCarrier, cause_of
+from ray_runtime.launchers.ray_placement import Reservations, checked_by_ray
 from ray_runtime.shipment import Shipment
 from ray_runtime.worker import Settings
 
@@ -24,7 +24,9 @@ _RemoteOpActor: Any = ray.remote(OpActor)
 class _Actor:
     def __init__(self, handle: Any, serial: int, events: Events) -> None:
         self.for_carrier = handle
-        self._puller = threading.Thread(target=self._pull, args=(serial, events), name="ray-runtime-pull", daemon=True)
+        self._serial = serial
+        self._events = events
+        self._puller = threading.Thread(target=self._pull, name="ray-runtime-pull", daemon=True)
         self._puller.start()
 
     def ask(self, method: str, *args: Any) -> Future[Any]:
@@ -35,7 +37,7 @@ class _Actor:
             if error is None:
                 answer.set_result(outcome.result())
             else:
-                answer.set_exception(error if isinstance(error, RayTaskError) else Died(_cause(error)))
+                answer.set_exception(error if isinstance(error, RayTaskError) else self._died(error))
 
         self.for_carrier.ask.remote(method, *args).future().add_done_callback(pass_on)
         return answer
@@ -46,17 +48,21 @@ class _Actor:
                 ray.kill(self.for_carrier)
             self._puller.join(2)
 
-    def _pull(self, serial: int, events: Events) -> None:
+    def _died(self, error: BaseException) -> Died:
+        self._events.lost(self._serial, cause := cause_of(error))
+        return Died(cause)
+
+    def _pull(self) -> None:
         try:
             while True:
-                self._pull_once(serial, events)
+                self._pull_once()
         except Exception as error:
-            events.lost(serial, _cause(error))
+            self._died(error)
 
-    def _pull_once(self, serial: int, events: Events) -> None:
+    def _pull_once(self) -> None:
         for packet in ray.get(self.for_carrier.pull.remote()):
             buffers = [ray.get(part) if isinstance(part, ray.ObjectRef) else part for part in packet.buffers]
-            events.deliver(serial, packet._replace(buffers=buffers))
+            self._events.deliver(self._serial, packet._replace(buffers=buffers))
 
 
 class RayLauncher(Launcher):
@@ -74,8 +80,10 @@ class RayLauncher(Launcher):
         self._reservations.reserve(seats)
 
     def start(self, seat: Seat, settings: Settings) -> _Actor:
-        remote = _RemoteOpActor.options(max_concurrency=CONCURRENCY, **self._reservations.options(seat))
-        return _Actor(remote.remote(settings, not self.owns_the_machine), settings.serial, self.events)
+        with checked_by_ray(seat):
+            remote = _RemoteOpActor.options(max_concurrency=CONCURRENCY, **self._reservations.options(seat))
+            handle = remote.remote(settings, not self.owns_the_machine)
+        return _Actor(handle, settings.serial, self.events)
 
     def wait(self, future: Future[Any], seat: Seat) -> Any:
         self._reservations.wait_for_actor(lambda seconds: bool(concurrent.futures.wait([future], seconds).done), seat)
@@ -88,9 +96,3 @@ class RayLauncher(Launcher):
         if ray.is_initialized():
             with contextlib.suppress(RayError, ValueError):
                 self._reservations.release()
-
-
-def _cause(error: BaseException) -> str:
-    """Ray's text opens with a block of ids. The reason is after it."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip() and not line.startswith("\t")]
-    return " ".join(lines[1:] or lines)[:600] or type(error).__name__

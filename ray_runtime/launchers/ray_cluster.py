@@ -1,34 +1,32 @@
-"""Finds the Ray cluster to use, or starts an embedded one that nothing outside this machine can see or hear."""
+"""Finds the Ray cluster to use. One that the user started is theirs: we attach, and change nothing."""
 
 from __future__ import annotations
 
 import logging
 import os
+import socket
 import threading
+import time
 import warnings
 from unittest import mock
 
 import ray
-from ray._private import node, ray_constants, services
+from ray._private import ray_constants, services
+from ray._private.runtime_env.constants import RAY_JOB_CONFIG_JSON_ENV_VAR
 
+from ray_runtime.launchers import ray_embedded
+
+_REACH_SECONDS = 5
+_UV_SWITCH = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
 _lock = threading.Lock()
-_embedded_job: str | None = None
 
 
 def connect() -> bool:
     """Returns whether the cluster is the embedded one, which lasts until this process exits."""
-    global _embedded_job
-    with _lock, warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)
+    with _lock:
         if not ray.is_initialized():
-            # Under `uv run`, Ray would ship the whole working directory. Users' code travels by value anyway.
-            with mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False):
-                if os.environ.get("RAY_ADDRESS", "") not in ("", "local") or _was_started_here():
-                    ray.init(logging_level=logging.WARNING)
-                else:
-                    _start_embedded()
-                    _embedded_job = _session()
-        return _embedded_job is not None and not is_client() and _embedded_job == _session()
+            _initialise(os.environ.get("RAY_ADDRESS") or _address_started_here() or "local")
+        return not is_client() and ray_embedded.is_current()
 
 
 def is_client() -> bool:
@@ -36,30 +34,48 @@ def is_client() -> bool:
     return bool(ray.util.client.ray.is_connected())
 
 
-def _session() -> str:
-    return str(ray.get_runtime_context().get_node_id())
+def _initialise(address: str) -> None:
+    with mock.patch.object(ray_constants, _UV_SWITCH, _ships_uv_project()), warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        if address == "local":
+            ray_embedded.start()
+        else:
+            _check(address)
+            ray.init(address, logging_level=logging.WARNING)
 
 
-def _was_started_here() -> bool:
+def _ships_uv_project() -> bool:
+    """Under `uv run`, Ray ships the whole working directory. Only a job, or a user who says so, means that."""
+    is_meant = _UV_SWITCH in os.environ or RAY_JOB_CONFIG_JSON_ENV_VAR in os.environ
+    return is_meant and bool(getattr(ray_constants, _UV_SWITCH))
+
+
+def _address_started_here() -> str | None:
     """`ray start` leaves its address in a file, which outlives a cluster that was killed."""
-    return (
-        os.environ.get("RAY_ADDRESS") != "local"
-        and services.find_bootstrap_address(None) in services.find_gcs_addresses()
-    )
+    address = services.find_bootstrap_address(None)
+    return str(address) if address and address in services.find_gcs_addresses() else None
 
 
-def _start_embedded() -> None:
-    quiet = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    before = {name: os.environ.get(name) for name in quiet}
-    os.environ.update(quiet)
-    try:
-        # Ray has no option for either. The first makes it take the loopback address. The second leaves out the
-        # process that asks cloud metadata addresses where it is, even with statistics and the dashboard off.
-        with (
-            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-            mock.patch.object(node.Node, "start_api_server"),
-        ):
-            ray.init("local", include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name) if value is None else os.environ.update({name: value})
+def _check(address: str) -> None:
+    """Ray itself retries a wrong address for minutes."""
+    if address.startswith(("http://", "https://")):
+        raise ConnectionError(
+            f"the Ray address {address} is a dashboard's, which only `ray job` can use. "
+            "Give HOST:6379 on a node of the cluster, or ray://HOST:10001 outside it."
+        )
+    host, _, port = address.rpartition(":")
+    if port.isdigit() and "://" not in address:
+        _wait_for_head(services.resolve_ip_for_localhost(host.strip("[]")), int(port))
+
+
+def _wait_for_head(host: str, port: int) -> None:
+    deadline = time.monotonic() + _REACH_SECONDS
+    while True:
+        try:
+            return socket.create_connection((host, port), _REACH_SECONDS).close()
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise ConnectionError(
+                    f"no Ray cluster answers at {host}:{port} ({error}). Unset RAY_ADDRESS to use an embedded one."
+                ) from None
+            time.sleep(0.25)
