@@ -58,5 +58,5 @@ def record(error: BaseException, where: str, callers: list[Line] | None = None) 
 def annotate(error: BaseException) -> None:
     """Turns the trail into a note. The driver does this, because only it is sure to have the source."""
     for leg in vars(error).pop(_TRAIL, []):
-        frames = traceback.StackSummary.from_list([(*line, None) for line in leg.lines])
+        frames = traceback.StackSummary.from_list([traceback.FrameSummary(*line) for line in leg.lines])
         error.add_note(f"In {leg.where}:\n{''.join(frames.format())}".rstrip(":\n"))

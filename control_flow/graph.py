@@ -195,7 +195,7 @@ class Function:
     variables: set[str]  # its own, parameters and temporaries included
     captured: set[str]  # those that a closure can see
     pure: bool  # changes nothing that its caller can see
-    numpy_names: dict[ast.AST, str]  # callees in the source that are NumPy's or builtins, by canonical name
+    known_callees: dict[ast.AST, str]  # callees in the source that are NumPy's or builtins, by canonical name
 
     @property
     def is_generator(self) -> bool:

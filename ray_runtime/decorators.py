@@ -243,7 +243,7 @@ def _check_target(decorator: str, target: object, place: str | None) -> None:
     if not callable(target):
         raise TypeError(f'{decorator} takes a function, not {target!r}. To name a place, write {decorator}(place="a").')
     if inspect.iscoroutinefunction(target) or inspect.isasyncgenfunction(target):
-        raise TypeError(f"{decorator} cannot take `async def {target.__name__}`: calls overlap without it.")
+        raise TypeError(f"{decorator} cannot take an `async def`: calls overlap without it.")
     if place is not None:
         _checked_place(place)
 

@@ -96,7 +96,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return tuple, ()
         # Globals keep their layout, so that arithmetic with them rounds as it does at home.
         flip = array.flags.f_contiguous and not array.flags.c_contiguous and self.purpose is not Purpose.VALUE
-        return _array, (array.dtype, array.shape, pickle.PickleBuffer(as_bytes(array.T if flip else array)), flip)
+        return _array, (array.dtype, array.shape, pickle.PickleBuffer(as_bytes(array.T if flip else array).data), flip)
 
     def _code(self, obj: Any) -> Any:
         if not is_users_module(obj.__module__) or obj.__module__ == "builtins":

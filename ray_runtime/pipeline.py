@@ -72,7 +72,7 @@ class _Compilation:
 
     def run(self) -> dict[HostPlan, Addition]:
         for function in self.module.functions.values():
-            overlap(function.body)
+            overlap(function)
         self._name_places()
         for op in self.met.ops.values():
             if op.key not in self.plan.routes:

@@ -42,18 +42,27 @@ def prepare(settings: ProcessSettings, endpoint: Endpoint) -> None:
 
 
 class _Forwarder(io.TextIOBase):
-    """Sends text to the driver, which writes it where its own go."""
+    """Sends text to the driver, which writes it where its own goes. Whole lines, so that actors do not mix theirs."""
 
     encoding = "utf-8"
 
     def __init__(self, stream: str, endpoint: Endpoint) -> None:
         self._stream = stream
         self._endpoint = endpoint
+        self._pieces: list[str] = []
 
     def write(self, text: str) -> int:
-        if text:
-            self._endpoint.send(DRIVER, [Output(self._stream, self._endpoint.pack(text))])
+        self._pieces.append(text)
+        if "\n" in text or "\r" in text:
+            self.flush()
+        else:  # an unfinished line must still come before the run's result
+            self._endpoint.before_sending[self._stream] = self.flush
         return len(text)
+
+    def flush(self) -> None:
+        pieces, self._pieces = self._pieces, []
+        if text := "".join(pieces):
+            self._endpoint.send(DRIVER, [Output(self._stream, self._endpoint.pack(text))])
 
     def writable(self) -> bool:
         return True

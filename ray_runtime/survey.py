@@ -13,7 +13,7 @@ from control_flow.specs import InstanceSpec, OpSpec, ProgramSpec
 from op_kernels.identity import ATOMS
 from ray_runtime.decorators import OpClass
 from ray_runtime.pickling import Pickler, Purpose
-from ray_runtime.users_code import is_users_module
+from ray_runtime.users_code import is_users_module, outside_variables
 
 
 class Survey:
@@ -59,8 +59,18 @@ def pickled(pickler: Pickler, value: Any, name: str) -> list[Any]:
     try:
         return pickler.dumps(value)
     except Exception as error:
-        path = "".join(f"\n{note}" for note in getattr(error, "__notes__", []))
         raise CompileError(
-            f"{name} uses a global, closure variable or constructor argument that cannot be copied to its actor: "
-            f"{error}.{path}\nMake files, connections and the like in a class op's constructor."
+            f"{_culprit(pickler) or f'{name} holds something that'} cannot be copied to its actor: {error}.\n"
+            "Make files, connections and the like in a class op's constructor."
         ) from error
+
+
+def _culprit(failed: Pickler) -> str | None:
+    for function in reversed(failed.functions):
+        for name, value in outside_variables(function).items():
+            try:
+                Pickler(Purpose.SURVEY).dumps(None if isinstance(value, FunctionType | type) else value)
+            except Exception:
+                code = function.__code__
+                return f"{code.co_filename}:{code.co_firstlineno}: `{function.__name__}` uses `{name}`, which"
+    return None

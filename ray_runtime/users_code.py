@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import site
 import sys
 import sysconfig
-from types import ModuleType
+from types import FunctionType, ModuleType
+from typing import Any
 
 from control_flow.specs import InstanceSpec, OpSpec, ProgramSpec
 
@@ -36,3 +38,13 @@ def _is_users(module: ModuleType) -> bool:
     return any(
         issubclass(type(v), OpSpec | InstanceSpec | ProgramSpec) or v is sys.modules["ray_runtime"] for v in values
     )
+
+
+def outside_variables(function: FunctionType) -> dict[str, Any]:
+    """The globals and closure variables that the function's own code names."""
+    code = function.__code__
+    found = {name: function.__globals__[name] for name in code.co_names if name in function.__globals__}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # not assigned yet
+            found[name] = cell.cell_contents
+    return found

@@ -441,3 +441,27 @@ def test_a_file_that_was_edited_after_its_import_is_not_believed(runtime, tmp_pa
     namespace = {"b": b}
     exec(compile(source, str(path), "exec"), namespace)
     assert runtime(rr.program(namespace["f"])).run(1) == 3
+
+
+def test_statements_that_may_hide_state_keep_their_order(runtime):
+    @rr.program
+    def program(x):
+        items = iter([1, 2, 3])
+        y = b(a(x))
+        first = list(zip(range(y), items, strict=False))
+        return first, list(items), b(x)
+
+    assert runtime(program).run(0) == program(0) == ([(0, 1), (1, 2)], [3], 0)
+
+
+def test_a_global_that_cannot_be_copied_is_named():
+    rows = (row for row in "ab")
+
+    @rr.op
+    def read():
+        return next(rows)
+
+    with pytest.raises(
+        rr.CompileError, match=r"test_natural_python\.py:\d+: `read` uses `rows`, which cannot be copied"
+    ):
+        rr.Runtime(read, mode="inline")

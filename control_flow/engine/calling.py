@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 from functools import lru_cache, partial
+from itertools import pairwise
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
@@ -164,5 +165,5 @@ class Calling(Heap):
 def _discarding_offsets(code: CodeType) -> frozenset[int]:
     """Where a frame stands while it makes a call whose result it throws away."""
     steps = list(dis.get_instructions(code))
-    pairs = [(before, after) for before, after in zip(steps, steps[1:], strict=False) if after.opname == "POP_TOP"]
+    pairs = [(before, after) for before, after in pairwise(steps) if after.opname == "POP_TOP"]
     return frozenset(offset for before, after in pairs for offset in range(before.offset, after.offset))

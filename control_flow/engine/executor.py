@@ -153,7 +153,7 @@ class Executor:
 def _failure_among(args: list[Any]) -> Failure | None:
     for value in args:
         if value.__class__ is Failure:
-            return value  # type: ignore[no-any-return]
+            return value
     return None
 
 

@@ -17,16 +17,11 @@ from control_flow.engine.records import FORKED, HEAP, HELD, PACKED, PENDING, SHA
 from control_flow.messages import READ
 
 _DEEPEST_PACK = 8
-_PLAIN_ITERATORS = frozenset(
-    type(iter(sample)) for sample in ([], (), range(0), {}, {}.values(), {}.items(), ndarray(1))
-)
+_PLAIN: list[Iterable[Any]] = [[], (), range(0), {}, {}.values(), {}.items(), ndarray(1)]
+_PLAIN_ITERATORS = frozenset(type(iter(sample)) for sample in _PLAIN)
 
 
 class Heap(Fiber):
-    Cell = Cell
-    Unbound = NameError
-    RELEASED = frozenset({Cell, ndarray, list, tuple, dict})  # nothing can tell when one of these is let go
-
     def want(self, value: Any) -> None:
         """Has a value sent here, without waiting for it."""
         if value.__class__ is Cell:
@@ -81,8 +76,6 @@ class Heap(Fiber):
                     return result
                 self.host.issuer.fill(cell, result)
         return try_read(cell.value, source, extras) if cell.state == HELD else UNREADABLE
-
-    UNREADABLE = UNREADABLE
 
     def pack(self, items: Any) -> Cell:
         cell = Cell(0, self.scope.run, self.host.index, PACKED, items)

@@ -9,9 +9,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
+from numpy import ndarray
+
 from control_flow import messages
 from control_flow.actors import END, OUTERMOST, EntranceActor, Frame, Step, apply
 from control_flow.engine.calling import Calling
+from control_flow.engine.reading import UNREADABLE
 from control_flow.engine.records import FORKED, HEAP, PACKED, Abort, Cell, Failure, Job
 from control_flow.engine.scope import Scope
 from control_flow.errors import Line, record
@@ -25,6 +28,12 @@ _CALLERS_SHOWN = 10
 
 
 class Strand(Calling):
+    # For generated code, whose globals are the user's.
+    LAZY = Cell
+    UNBOUND = NameError
+    UNREADABLE = UNREADABLE
+    RELEASED = frozenset({Cell, ndarray, list, tuple, dict})  # nothing can tell when one of these is let go
+
     def __init__(self, host: Host, scope: Scope) -> None:
         super().__init__(host, scope)
         self.frames: list[Frame] = []

@@ -54,7 +54,7 @@ def blocking_lines(function: Function, callees: Callees, is_root: bool) -> Itera
 
 
 def _passes_a_callback(call: ast.Call, function: Function, analysis: Analysis, callees: Callees) -> bool:
-    if call.func in function.numpy_names or ast.unparse(call.func).rpartition(".")[2] in _ONLY_HANDLE_VALUES:
+    if call.func in function.known_callees or ast.unparse(call.func).rpartition(".")[2] in _ONLY_HANDLE_VALUES:
         return False
     given = [*call.args, *(keyword.value for keyword in call.keywords)]
     if any(callable(value) for arg in given for value in callees.values(analysis, arg).values()):

@@ -55,7 +55,7 @@ class Effects:
         for part in own_scope(analysis.scope.tree.body):
             if isinstance(part, ast.Call):
                 name, most = _pure_functions().get(id(analysis.scope.constant(part.func)), ("", -1))
-                if len(part.args) <= most and not any(_may_mutate(part, keyword) for keyword in part.keywords):
+                if len(part.args) <= most and not any(map(_may_mutate, part.keywords)):
                     self.known_callees[part.func] = name
 
     def of(self, trees: Iterable[ast.AST], past_calls: bool = False) -> Effect:
@@ -93,7 +93,9 @@ class Effects:
             return Effect.NONE if self.known_callees[call.func] in _QUICK_BUILTINS.split() else Effect.SLOW
         if not isinstance(call.func, ast.Attribute) or call in self.analysis.candidates:
             return Effect.HEAP
-        if len(call.args) <= _METHODS.get(call.func.attr, -1) and not any(_may_mutate(call, k) for k in call.keywords):
+        if call.func.attr == "get" and not call.args:  # a queue's, not a dict's
+            return Effect.HEAP
+        if len(call.args) <= _METHODS.get(call.func.attr, -1) and not any(map(_may_mutate, call.keywords)):
             return Effect.SLOW
         return self._change(call.func.value) if call.func.attr in MUTATING_METHODS else Effect.HEAP
 
@@ -101,7 +103,7 @@ class Effects:
         return Effect.LOCAL if isinstance(changed, ast.Name) and changed.id in self._fresh else Effect.HEAP
 
 
-def _may_mutate(call: ast.Call, keyword: ast.keyword) -> bool:
+def _may_mutate(keyword: ast.keyword) -> bool:
     return keyword.arg in (None, "out", "key")
 
 

@@ -33,6 +33,7 @@ from control_flow.syntax import (
 )
 
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp
+_CONSUMERS = frozenset({"all", "any", "dict", "list", "max", "min", "sorted", "sum", "tuple"})
 _STAYS_PYTHON = (*DEFERRED, *GUARDS, ast.Match, ast.Delete)
 
 
@@ -76,10 +77,17 @@ class Expressions:
         if tree not in self._has_call:
             opaque = isinstance(tree, _STAYS_PYTHON)
             if isinstance(tree, COMPREHENSIONS):  # its variables become the function's, which a closure could tell
-                opaque = any(isinstance(part, ast.Lambda) for part in subtrees(tree))
+                opaque = self._makes_a_closure(tree)
             inner = not opaque and any([self.has_call(child) for child in children(tree)])
             self._has_call[tree] = inner or tree in self.candidates
         return self._has_call[tree]
+
+    def _makes_a_closure(self, tree: ast.AST) -> bool:
+        parts = subtrees(tree)
+        calls = (part for part in parts if isinstance(part, ast.Call))
+        consumers = (call for call in calls if self.effects.known_callees.get(call.func) in _CONSUMERS)
+        consumed = {argument for call in consumers for argument in call.args}
+        return any(isinstance(part, ast.Lambda | ast.GeneratorExp) and part not in consumed for part in parts)
 
     def value(self, expr: ast.expr) -> ast.expr:
         """Emits the calls in `expr`, and returns what is left of it."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from control_flow.syntax import rewrite, subtrees
+from control_flow.syntax import line_of, rewrite, subtrees
 
 _LOOKS_AT_ITS_FRAME = frozenset({"locals", "vars", "eval", "exec", "super", "dir", "breakpoint"})
 _CALL_PLUMBING = frozenset({"PUSH_NULL", "EXTENDED_ARG", "NOP"})
@@ -48,7 +48,7 @@ def _definitions(file: str, namespace: dict[str, Any]) -> dict[tuple[str, int], 
         return {}
     codes = {(code.co_name, code.co_firstlineno): code for code in nested_code(compiled)}
     trees = (tree for tree in subtrees(module) if isinstance(tree, ast.FunctionDef))
-    keyed = {(tree.name, min(part.lineno for part in (tree, *tree.decorator_list))): tree for tree in trees}
+    keyed = {(tree.name, min(map(line_of, (tree, *tree.decorator_list)))): tree for tree in trees}
     return {key: (tree, codes[key]) for key, tree in keyed.items() if key in codes}
 
 

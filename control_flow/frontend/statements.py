@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 from collections.abc import Callable
 
 from control_flow import graph
@@ -139,7 +140,9 @@ class Statements:
             target.value, target.slice = lift.in_order([target.value, target.slice], until_call=True)
         elif isinstance(target, ast.Attribute):
             target.value = lift.in_order([target.value], until_call=True)[0]
-        before = lift.held(type(target)(**vars(target) | {"ctx": ast.Load()}))
+        current = copy.copy(target)
+        current.ctx = ast.Load()
+        before = lift.held(current)
         lift.emit_source(code, ast.AugAssign(store(before.id), code.op, lift.value(code.value)))
         lift.emit_source(code, ast.Assign([target], before))
 

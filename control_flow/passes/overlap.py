@@ -6,20 +6,28 @@ This pass moves calls ahead of such statements, and marks the program calls that
 
 from __future__ import annotations
 
-from control_flow.graph import Append, Bind, Call, Effect, ForEach, Node, Pack, Region, Statement, Unpack
-from control_flow.syntax import bound, inputs, needed, strict_source
+import ast
+
+from control_flow.graph import Append, Bind, Call, Effect, ForEach, Function, Node, Pack, Region, Statement, Unpack
+from control_flow.syntax import bound, inputs, needed, strict_source, subtrees
+
+_HIDDEN_STATE = "#"  # of iterators, and of objects whose methods only look like an array's
 
 
-def overlap(region: Region, in_collecting_loop: bool = False) -> None:
+def overlap(function: Function) -> None:
+    _overlap(function.body, function.known_callees, False)
+
+
+def _overlap(region: Region, known: dict[ast.AST, str], in_collecting_loop: bool) -> None:
     for node in region:
         collects = isinstance(node, ForEach) and (node.is_map or any(isinstance(n, Append) for n in node.body))
         for inner in node.regions:
-            overlap(inner, collects or (in_collecting_loop and not isinstance(node, ForEach)))
-    region[:] = _calls_first(region)
+            _overlap(inner, known, collects or (in_collecting_loop and not isinstance(node, ForEach)))
+    region[:] = _calls_first(region, known)
     _mark_forks(region, in_collecting_loop)
 
 
-def _calls_first(region: Region) -> Region:
+def _calls_first(region: Region, known: dict[ast.AST, str]) -> Region:
     ordered: Region = []
     waiting: Region = []
     results: set[str] = set()  # may be on their way
@@ -27,6 +35,8 @@ def _calls_first(region: Region) -> Region:
     written: set[str] = set()
     for node in region:
         reads, writes = set(inputs(node)), {*node.outputs, *bound(strict_source(node))}
+        if node.effect == Effect.SLOW and any(_may_hide_state(part, known) for part in subtrees(*strict_source(node))):
+            writes.add(_HIDDEN_STATE)
         if not _is_movable(node):
             ordered += [*waiting, node]
             waiting, read, written = [], set(), set()
@@ -39,6 +49,10 @@ def _calls_first(region: Region) -> Region:
         if isinstance(node, Call) or (isinstance(node, Bind | Pack | Unpack) and reads & results):
             results |= writes
     return ordered + waiting
+
+
+def _may_hide_state(part: ast.AST, known: dict[ast.AST, str]) -> bool:
+    return isinstance(part, ast.comprehension) or (isinstance(part, ast.Call) and "." not in known.get(part.func, ""))
 
 
 def _is_movable(node: Node) -> bool:

@@ -39,7 +39,7 @@ def place_values(function: Function, may_be_local: Callable[[Call], bool]) -> Pl
 
 
 def _uses(function: Function, node: Node, names: set[str]) -> list[tuple[ast.AST, Read | None]]:
-    return [use for tree in strict_source(node) for use in find_reads(tree, names, function.numpy_names)]
+    return [use for tree in strict_source(node) for use in find_reads(tree, names, function.known_callees)]
 
 
 def _lazy_variables(function: Function) -> set[str]:

@@ -7,6 +7,7 @@ Arrays cross in C order, so that arithmetic cannot depend on the route.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import pickle
 import random
@@ -102,8 +103,10 @@ def size_of(value: Any) -> int:
 def fingerprint(value: Any, running: int = 0) -> int:
     """A checksum of the contents that is the same in every process, which a pickle is not."""
     running = zlib.crc32(type(value).__name__.encode(), running)
-    if hasattr(type(value), "__array__") and not (array := np.asarray(value)).dtype.hasobject:
-        return zlib.crc32(array.tobytes(), zlib.crc32(repr((array.dtype, array.shape)).encode(), running))
+    with contextlib.suppress(TypeError, RuntimeError):  # a tensor on a GPU refuses
+        if hasattr(type(value), "__array__") and not (array := np.asarray(value)).dtype.hasobject:
+            return zlib.crc32(array.tobytes(), zlib.crc32(repr((array.dtype, array.shape)).encode(), running))
+    parts: list[Any]
     if isinstance(value, set | frozenset):
         parts = sorted(map(fingerprint, value))
     elif isinstance(value, ndarray):
@@ -182,7 +185,7 @@ class _Dataclass(_Container):
     @staticmethod
     def _fields(value: Any) -> dict[str, Any]:
         if hasattr(value, "__dict__"):
-            return vars(value)
+            return vars(value)  # type: ignore[no-any-return]
         return {name: getattr(value, name) for name in value.__dataclass_fields__ if hasattr(value, name)}
 
     def rebuild(self, value: Any, item: Item) -> Any:
@@ -236,8 +239,7 @@ _OBJECT = _Shape()
 _IMMUTABLE = _Shape()
 
 
-@lru_cache(maxsize=1024)
-def _shape_of(kind: type) -> _Shape:
+def _classify(kind: type) -> _Shape:
     if kind is list:
         return _Sequence(lambda _, items: items)
     if kind is tuple:
@@ -259,3 +261,6 @@ def _shape_of(kind: type) -> _Shape:
     ):
         return _Copied(pickle.dumps)
     return _IMMUTABLE if kind in ATOMS or issubclass(kind, np.generic | frozenset | slice | np.dtype) else _OBJECT
+
+
+_shape_of: Callable[[type], _Shape] = lru_cache(maxsize=1024)(_classify)

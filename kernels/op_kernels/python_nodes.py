@@ -48,7 +48,7 @@ def fill_expression(text: str, **holes: Any) -> ast.expr:
     return fill(text, **holes)[0].value  # type: ignore[attr-defined,no-any-return]
 
 
-_IF_BOUND = "try:\n BODY\nexcept _rr.Unbound:\n pass"
+_IF_BOUND = "try:\n BODY\nexcept _rr.UNBOUND:\n pass"
 _PAUSE = "if _rr_clock.due: _rr.pause()"
 _PREPARE = {
     Effect.SLOW: "if _rr.unsettled: _rr.flush()",
@@ -56,7 +56,7 @@ _PREPARE = {
     Effect.HEAP: "if _rr.unsettled: _rr.settle()",
     Effect.GUARDED: "_rr.barrier()",
 }
-_READ = "_rr_read if X.__class__ is _rr.Cell and (_rr_read := READ) is not _rr.UNREADABLE else PLAIN"
+_READ = "_rr_read if X.__class__ is _rr.LAZY and (_rr_read := READ) is not _rr.UNREADABLE else PLAIN"
 
 
 class BlockWriter:
@@ -192,7 +192,7 @@ class BlockWriter:
 
     def _fetch(self, names: list[str]) -> Code:
         steps = ["_rr.want(X)"] * (len(names) > 1) + ["X = _rr.force(X)"]
-        checks = (fill(f"if X.__class__ is _rr.Cell: {step}", X=name) for step in steps for name in names)
+        checks = (fill(f"if X.__class__ is _rr.LAZY: {step}", X=name) for step in steps for name in names)
         return [statement for check in checks for statement in fill(_IF_BOUND, BODY=check)]
 
     def _release(self, node: Node) -> Code:

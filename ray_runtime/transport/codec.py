@@ -7,7 +7,7 @@ which goes beside the message, on the link or through the object store.
 from __future__ import annotations
 
 import functools
-import pickle
+import itertools
 from typing import Any
 
 import numpy as np
@@ -154,7 +154,7 @@ def _portable(error: BaseException) -> Any:
             copy = pickling.loads(Pickler(Purpose.VALUE).dumps(form), writable=False)
             if type(copy) is type(error) and str(copy) == str(error) and vars(copy).keys() == vars(error).keys():
                 return form
-        except (Exception, pickle.PickleError):
+        except Exception:
             continue
     remote = RemoteError(f"{type(error).__name__}: {error} (this exception cannot be pickled)")
     vars(remote).update({name: value for name, value in vars(error).items() if name.startswith("__")})
@@ -162,6 +162,6 @@ def _portable(error: BaseException) -> Any:
 
 
 def _relinked(chain: list[tuple[BaseException, bool]]) -> BaseException:
-    for (error, is_caused), (cause, _) in zip(chain, chain[1:], strict=False):
+    for (error, is_caused), (cause, _) in itertools.pairwise(chain):
         setattr(error, "__cause__" if is_caused else "__context__", cause)
     return chain[0][0]

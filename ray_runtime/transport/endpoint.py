@@ -16,12 +16,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from control_flow.messages import DRIVER, Effect, Message
+from control_flow.messages import DRIVER, Effect, Message, Output
 from ray_runtime.transport.codec import Codec
 from ray_runtime.transport.links import LINK_ERRORS, Link, connect
 from ray_runtime.transport.wire import Packet, Serializer, WireError, framed
 
 DRIVER_SERIAL = 0
+# Notice of an effect must have left this process before the effect happens, and output must not pile up.
+_UNBUFFERED = (Effect, Output)
 
 
 class Address(NamedTuple):
@@ -66,6 +68,7 @@ class Endpoint:
         self.unpack = codec.unpack
         self.on_messages: Callable[[int, list[Any]], None] = lambda sender, messages: None
         self.on_broken: Callable[[int], None] = lambda serial: None
+        self.before_sending: dict[str, Callable[[], None]] = {}  # each is called once
         self.packets_between_hosts = 0
         self.peers: dict[int, Peer] = {}  # by serial number
         self._by_host: dict[int, Peer] = {}
@@ -113,6 +116,8 @@ class Endpoint:
 
     def send(self, to: int, messages: list[Message]) -> None:
         with self._sending:
+            while self.before_sending:
+                self.before_sending.popitem()[1]()
             peer = self._by_host[to]
             body, buffers = self._serializer.encode(messages)
             number, peer.sent = peer.sent, peer.sent + 1
@@ -122,7 +127,7 @@ class Endpoint:
             if link is not None and not (buffers and max(map(len, buffers)) > self._inline_limit):
                 try:
                     link.write(framed(number, body, buffers))
-                    if type(messages[0]) is Effect:  # it must have left this process before the effect happens
+                    if type(messages[0]) in _UNBUFFERED:
                         link.wait_until_written()
                 except OSError:
                     self.on_broken(link.serial)

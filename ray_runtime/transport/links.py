@@ -104,7 +104,7 @@ class Link:
 
 
 class Listener:
-    """Accepts links from hosts that know the secret. A stranger costs a descriptor and its threads until the handshake times out."""
+    """Accepts links from hosts that know the secret. A stranger is dropped when the handshake times out."""
 
     def __init__(self, secret: bytes, ip: str | None, on_link: Callable[[Link], None]) -> None:
         self._secret = secret

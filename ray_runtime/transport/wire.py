@@ -48,7 +48,7 @@ class Serializer:
     def decode(self, body: bytes, buffers: list[Any]) -> list[Message]:
         self._incoming = buffers
         try:
-            return self._decode(body)  # type: ignore[no-any-return]
+            return self._decode(body)
         except (msgspec.MsgspecError, ValueError, IndexError, struct.error, RecursionError, MemoryError) as error:
             raise WireError(f"malformed message: {error}") from None
         finally:
