@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import click
 
-from benchmarks import loops, report, scalars, stored
+from benchmarks import calls, decoding, loops, memory, report, routing, scalars, scaling, solver, starting, stored
 from benchmarks.rows import Row
 from benchmarks.timing import Figures, Timer
 from ray_runtime.launchers import ray_cluster
@@ -33,7 +33,7 @@ def main(
     nodes: Sequence[str] | None,
 ) -> None:
     """Runs each ROW (a name, or a pattern such as 'loop-*'; by default all) beside its peers."""
-    rows = [*loops.rows(nodes or ()), *scalars.rows()]
+    rows = all_rows(nodes or ())
     if only_list:
         click.echo("\n".join(f"{row.key:18}{row.title} [{', '.join(row.systems)}]" for row in rows))
         return
@@ -46,6 +46,11 @@ def main(
         stored.save(measured, rows)
     if failed := [row.key for row in chosen if all(row is not done for done, _ in measured)]:
         raise click.ClickException(f"these rows failed: {', '.join(failed)}")
+
+
+def all_rows(nodes: Sequence[str]) -> list[Row]:
+    others = (scalars, calls, routing, solver, decoding, scaling, memory, starting)
+    return [*loops.rows(nodes), *(row for module in others for row in module.rows())]
 
 
 def choose(rows: list[Row], patterns: Sequence[str], only: Sequence[str]) -> list[Row]:

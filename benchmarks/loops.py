@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import ray
-from ray.dag import InputNode
 
 import ray_runtime as rr
 from benchmarks import peers
@@ -108,11 +107,11 @@ class Loop:
                 x = graph.execute(x).get().copy()  # the result is a view of a channel that the next call reuses
             return x
 
-        with peers.actors([increment] * len(self.places), self.options) as calls:
-            with InputNode() as first:
-                dag = functools.reduce(lambda node, call: call.bind(node), calls, first)
-            with peers.compiled(dag, self.nbytes) as graph:
-                return timer.sample(run, self.work)
+        def chain(calls: list[Any], first: Any) -> Any:
+            return functools.reduce(lambda node, call: call.bind(node), calls, first)
+
+        with peers.compiled_graph([increment] * len(self.places), chain, self.nbytes, self.options) as graph:
+            return timer.sample(run, self.work)
 
 
 def ring_of(count: int) -> Loop:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 import ray
+from ray.dag import InputNode
 
-DRIVER, GRAPH, SERVE = "driver loop", "Compiled Graph", "Ray Serve"
+DRIVER, ASYNCIO, GRAPH, SERVE = "driver loop", "asyncio driver", "Compiled Graph", "Ray Serve"
 DIRECT, PLAIN = "direct call", "plain Python"  # with the ops' checks and copies, and with no decorators at all
 
 
@@ -35,32 +37,55 @@ def actors(functions: Sequence[Callable[..., Any]], options: Sequence[dict[str, 
 
 
 @contextlib.contextmanager
-def compiled(dag: Any, tensor_bytes: int = 0) -> Iterator[Any]:
-    """Channels are made large enough at once, so that they are never resized."""
-    logging.getLogger("ray.dag").setLevel(logging.ERROR)
-    graph = dag.experimental_compile(_buffer_size_bytes=tensor_bytes + 2**16)
-    try:
+def compiled_graph(
+    functions: Sequence[Callable[..., Any]],
+    connect: Callable[[list[Any], Any], Any],
+    tensor_bytes: int = 0,
+    options: Sequence[dict[str, Any]] = (),
+) -> Iterator[Any]:
+    """`connect` binds the actors' calls to the input. Each channel is one buffer that never has to grow."""
+    logging.getLogger("ray.dag").setLevel(logging.CRITICAL)
+    # The actors are killed first: a teardown can wait for ever for one that is alive.
+    with contextlib.ExitStack() as afterwards, actors(functions, options) as calls:
+        with InputNode() as first:
+            dag = connect(calls, first)
+        graph = dag.experimental_compile(_buffer_size_bytes=tensor_bytes + 2**16, _max_inflight_executions=1)
+        afterwards.callback(graph.teardown)
         yield graph
-    finally:
-        graph.teardown()
 
 
 @contextlib.contextmanager
-def served(application: Any) -> Iterator[Any]:
-    """A handle to a Ray Serve application, with no HTTP proxy."""
+def served(cls: type, arguments: Sequence[tuple[Any, ...]]) -> Iterator[list[Any]]:
+    """A handle to one Ray Serve deployment of `cls` for each tuple of its arguments."""
     from ray import serve
 
-    serve.start(proxy_location="Disabled", logging_config={"log_level": "ERROR"})
+    quiet = {"log_level": "ERROR", "enable_access_log": False}
+    one_thread = {"env_vars": {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}}
+    deployment = serve.deployment(
+        cls,
+        ray_actor_options={"num_cpus": 0, "runtime_env": one_thread},
+        max_ongoing_requests=1000,
+        logging_config=quiet,
+        graceful_shutdown_wait_loop_s=0,
+    )
+    targets = [serve.RunTarget(deployment.bind(*args), f"app{index}", None) for index, args in enumerate(arguments)]
+    serve.start(proxy_location="Disabled", logging_config=quiet)
     try:
-        yield serve.run(application, route_prefix=None)
+        yield [handle.options(_by_reference=False) for handle in serve.run_many(targets)]  # over gRPC, not Ray calls
     finally:
         serve.shutdown()
 
 
-def deployment(cls: type, **options: Any) -> Any:
-    """Without the access log and the default cap of five requests, both of which cost throughput."""
-    from ray import serve
+def concurrently(run: Callable[[Any], Awaitable[Any]], inputs: Sequence[Any], in_flight: int) -> list[Any]:
+    """An asyncio driver: `run` of each input, in order."""
+    results, waiting = [None] * len(inputs), enumerate(inputs)
 
-    quiet = {"log_level": "ERROR", "enable_access_log": False}
-    defaults = {"ray_actor_options": {"num_cpus": 0}, "max_ongoing_requests": 1000, "logging_config": quiet}
-    return serve.deployment(cls, **defaults | options)
+    async def client() -> None:
+        for index, value in waiting:
+            results[index] = await run(value)
+
+    async def clients() -> None:
+        await asyncio.gather(*(client() for _ in range(in_flight)))
+
+    asyncio.run(clients())
+    return results

@@ -13,7 +13,6 @@ import psutil
 import ray_runtime as rr
 
 Figures = dict[str, float]
-TRAFFIC = ("messages", "inline_bytes", "store_bytes")
 _BUSY_PERCENT = 25
 _SETTLE_SECONDS = 2
 
@@ -44,9 +43,10 @@ class Timer:
     def sample_runtime(self, runtime: rr.Runtime, run: Callable[[rr.Runtime], Any], work: Work) -> Figures:
         """Also counts the traffic of a unit, and closes the runtime."""
         with runtime:
+            before = _traffic(runtime)
             figures = self.sample(lambda: run(runtime), work)
-            stats, units = runtime.stats(), (figures["samples"] + 1) * work.units
-        return figures | {name: stats[name] / units for name in TRAFFIC}
+            messages, nbytes = (_traffic(runtime) - before) / ((figures["samples"] + 1) * work.units)
+        return figures | {"messages": messages, "bytes": nbytes}
 
     def size(self, full: int, quick: int) -> int:
         return quick if self.quick else full
@@ -65,6 +65,11 @@ def summary(samples: Sequence[float]) -> Figures:
 def check(result: Any, expected: Any) -> None:
     if np.shape(result) != np.shape(expected) or not np.allclose(result, expected, rtol=1e-9, atol=1e-12):
         raise AssertionError(f"wrong result: expected {expected!r}, got {result!r}")
+
+
+def _traffic(runtime: rr.Runtime) -> np.ndarray:
+    stats = runtime.stats()
+    return np.array([stats["messages"], stats["inline_bytes"] + stats["store_bytes"]])
 
 
 def _time_once(run: Callable[[], Any], work: Work) -> float:
