@@ -1,90 +1,121 @@
 """The driver's one thread: it sends each run's inputs to the actor where it starts, and hands over what comes back.
 
-All of its state is touched only on that thread. Other threads post tasks, so Ctrl-C can never cut a write short.
+All of its state is changed only on that thread. Other threads post tasks, so Ctrl-C can never cut a write short.
+An unfinished run is queued, in flight, stopped, or a suspect that waits for its trial.
 """
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import sys
-import threading
 import time
-from collections import Counter
-from collections.abc import Callable
-from concurrent.futures import CancelledError
-from typing import Any
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError, Future
+from typing import Any, Protocol, TypeVar
 
 from control_flow import messages
 from control_flow.engine.records import Failure
 from control_flow.errors import ActorLostError, annotate
 from control_flow.messages import DRIVER
 from op_kernels.identity import take
-from ray_runtime.fleet import REPLICA_STRIDE, Fleet
-from ray_runtime.results import StreamSource
-from ray_runtime.runs import Gate, Run
+from ray_runtime.fleet import Fleet
+from ray_runtime.launchers.base import fulfil
+from ray_runtime.results import DriverThread, StreamSource
+from ray_runtime.roster import Roster
+from ray_runtime.runs import Closed, Gate, Run
 from ray_runtime.transport.endpoint import Endpoint
 
 _DIFFERS = "an actor died, and the replayed stream did not repeat the items that had been delivered"
+T = TypeVar("T")
+
+
+class Supervisor(Protocol):
+    """Hears, on the driver's thread, of whatever is off a run's usual path."""
+
+    def on_unreachable(self, serial: int, cause: str) -> None: ...
+
+    def on_told(self) -> None:
+        """Some hosts now owe an acknowledgement."""
+
+    def on_heard(self) -> None: ...
+
+    def on_overdue(self, run: Run) -> None: ...
 
 
 class Dispatcher:
+    supervisor: Supervisor
+
     def __init__(self, endpoint: Endpoint, fleet: Fleet, timeout: float | None) -> None:
         self.endpoint = endpoint
         self.fleet = fleet
+        self.timeout = timeout
         self.gate = Gate()
+        self.roster = Roster(fleet)
         self.unfinished: dict[Run, None] = {}  # in the order of their deadlines
+        self.queued: dict[Run, None] = {}
         self.in_flight: dict[int, Run] = {}
         self.stopped: dict[int, Run] = {}  # ended on the actors, but their last messages still count
-        self.queued: dict[Run, None] = {}
-        self.down: set[int] = set()  # hosts that are being replaced
-        self.gone: dict[int, str] = {}  # hosts that could not be, and why
-        self.is_held = False  # no queued run may start
-        self.acknowledged: set[int] = set()
-        self.on_unreachable: Callable[[int, str], None] = lambda serial, cause: None
-        self.on_overdue: Callable[[Run], None] = lambda run: None
-        self.timeout = timeout
-        self._next_id = 0
-        self._load: Counter[int] = Counter()
+        self.held: frozenset[int] = frozenset()  # hosts that are kept clear for suspects
+        self.after_round: Callable[[], float | None] | None = None  # returns the seconds until it is due again
+        self.next_id = 0
+        self.is_closed = False
         self._outbox: dict[int, list[messages.Message]] = {}
         self._to_tell: set[int] = set()  # hosts that must hear which runs have ended
         self._arrived: list[messages.Done | messages.Item] = []
-        self._is_closed = False
         endpoint.on_messages = self._on_messages
-        self.thread = threading.Thread(target=self._serve, name="ray-runtime-driver", daemon=True)
-        self.thread.start()
+        self.thread = DriverThread(target=self._serve, name="ray-runtime-driver", daemon=True)
+
+    def call(self, task: Callable[[], T]) -> T:
+        """Does a task on the driver's thread, for another thread."""
+        done: Future[T] = Future()
+        self.endpoint.post(lambda: fulfil(done, task))
+        while not self.is_closed:
+            with contextlib.suppress(TimeoutError):
+                return done.result(0.1)
+        raise Closed
 
     def admit(self, run: Run) -> None:
         self.unfinished[run] = None
         if self.timeout is not None:
             run.deadline = time.monotonic() + self.timeout
-        if self._is_closed:
+        if self.is_closed:
             self.finish(run, None, CancelledError())
-        elif self.is_held or not self.start(run):
-            self.queued[run] = None
+        else:
+            self.start_or_queue(run)
 
-    def start(self, run: Run) -> bool:
-        """Returns False if it has to wait for a host to be replaced."""
-        run.replicas = self._choose_replicas(run) if self.fleet.has_replicas else run.replicas
-        run.hosts = frozenset(run.replicas.get(host, host) for host in run.needs) if run.replicas else run.needs
-        if self.gone and (gone := run.hosts & self.gone.keys()):
-            self.finish(run, None, ActorLostError(self.gone[min(gone)]))
-            return True
-        if self.down and not run.hosts.isdisjoint(self.down):
-            return False
-        run.id, self._next_id = self._next_id, self._next_id + 1
-        self.in_flight[run.id] = run
-        route = run.entry.route
-        if run.replicas:
-            self._load.update(run.replicas.values())
-        if route.has_effects and not route.is_program:
-            run.effect = route.name
-        context = messages.Context(run.replicas, 0, 0) if run.replicas else None
-        self._post(run, messages.Call(run.id, 0, route.index, run.args, run.keywords, False, [[DRIVER]], context))
-        return True
+    def start_or_queue(self, run: Run) -> None:
+        if run.needs.isdisjoint(self.held) and self.assign(run):
+            self.start(run)
+        else:
+            self.queued[run] = None
 
     def start_queued(self) -> None:
         waiting, self.queued = self.queued, {}
-        self.queued.update((run, None) for run in waiting if run in self.unfinished and not self.start(run))
+        for run in waiting:
+            self.start_or_queue(run)
+
+    def assign(self, run: Run) -> bool:
+        """Chooses the run's hosts, and says whether they are ready."""
+        if self.fleet.has_replicas:
+            run.replicas = self.roster.choose(run.needs)
+        run.hosts = frozenset(run.replicas.get(host, host) for host in run.needs) if run.replicas else run.needs
+        return self.roster.is_ready(run.hosts)
+
+    def start(self, run: Run) -> None:
+        roster, route = self.roster, run.entry.route
+        if roster.gone and (gone := run.hosts & roster.gone.keys()):
+            self.finish(run, None, ActorLostError(roster.gone[min(gone)]))
+            return
+        run.id, self.next_id = self.next_id, self.next_id + 1
+        self.in_flight[run.id] = run
+        context = None
+        if run.replicas:
+            roster.load.update(run.replicas.values())
+            context = messages.Context(run.replicas, 0, 0)
+        if route.has_effects and not route.is_program:
+            run.effect = route.name
+        self._post(run, messages.Call(run.id, 0, route.index, run.args, run.keywords, False, [[DRIVER]], context))
 
     def give_credit(self, run: Run, items: int) -> None:
         if run.id is not None:
@@ -92,66 +123,94 @@ class Dispatcher:
 
     def cancel(self, run: Run, error: BaseException | None = None) -> None:
         self.stop(run)
-        self.finish(run, None, error or CancelledError())
+        self.finish(run, None, CancelledError() if error is None else error)
 
     def stop(self, run: Run) -> None:
         """Ends a run on every actor, without deciding its outcome."""
         if run.id is not None:
             self._land(run)
             self._to_tell |= run.hosts
+            if run.may_have_effects:
+                self.roster.cut_short |= run.hosts
 
     def finish(self, run: Run, value: Any, error: BaseException | None) -> None:
         if self.unfinished.pop(run, self) is self:
             return
         self.queued.pop(run, None)
+        if run.stopped_as is not None:
+            self.stopped.pop(run.stopped_as, None)
         run.args, run.owner = [], None
-        self.gate.leave(run.size)
+        if run.is_gated:
+            self.gate.leave(run.size)
         run.outcome.settle(value, error)
 
-    def tell_ended(self, hosts: set[int], ask: bool = False) -> None:
-        ended = messages.Ended(self._next_id, frozenset(self.in_flight), ask)
-        for host in hosts - self.down - self.gone.keys():
-            self._outbox.setdefault(host, []).append(ended)
+    def tell_ended(self, hosts: Iterable[int]) -> None:
+        self.next_id += 1  # so that each telling has its own horizon, which the acknowledgement repeats
+        ended = messages.Ended(self.next_id, frozenset(self.in_flight), True)
+        for host in hosts:
+            if self.fleet.members[host].is_up:
+                self.roster.tell(host, ended.horizon)
+                self._outbox.setdefault(host, []).append(ended)
+        self.supervisor.on_told()
 
     def close(self) -> None:
-        self._is_closed = True
-        self.gate.open_for_good()
+        self.is_closed = True
         for run in list(self.unfinished):
             self.finish(run, None, CancelledError())
 
     def _serve(self) -> None:
-        endpoint = self.endpoint
-        while not self._is_closed:
-            endpoint.drain(self.timeout and self._expire(self.timeout))
-            # After the whole round, so that what a run printed comes before its result.
+        patience = None
+        while not self.is_closed:
+            try:
+                self.endpoint.drain(patience)
+                patience = self._end_round()
+            except Exception as error:  # nobody else could ever end these runs
+                logging.getLogger("ray_runtime").exception("The driver failed, and its runs with it.")
+                for run in list(self.unfinished):
+                    self.cancel(run, error)
+                self.endpoint.post(lambda: None)
+        for table in (self.in_flight, self._outbox, self._arrived):
+            table.clear()
+        self.endpoint.close()
+
+    def _end_round(self) -> float | None:
+        """Returns how long the thread may sleep."""
+        if self._arrived:  # after the whole round, so that what a run printed comes before its result
+            self._arrived.reverse()
             while self._arrived:
-                arrived, self._arrived = self._arrived[::-1], []
-                while arrived:
-                    self._on_arrival(arrived.pop())
+                self._on_arrival(self._arrived.pop())
+        patience = self._expire() if self.timeout else None
+        if self.after_round is not None and (due := self.after_round()) is not None:
+            patience = due if patience is None else min(due, patience)
+        while (self._to_tell or self._outbox) and not self.is_closed:
             if self._to_tell:
-                self.tell_ended(self._to_tell)
-                self._to_tell = set()
-            while self._outbox and not self._is_closed:
+                hosts, self._to_tell = self._to_tell, set()
+                self.tell_ended(hosts)
+            else:
                 self._send(*self._outbox.popitem())
+        return patience
 
     def _send(self, host: int, batch: list[Any]) -> None:
         try:
             self.endpoint.send(host, batch)
-        except Exception as error:  # such as a full object store
-            for run in [self.in_flight[m.run] for m in batch if type(m) is messages.Call and m.run in self.in_flight]:
-                self.cancel(run, error)
+        except Exception as error:  # such as a full object store, which should fail only the run that is too large
+            if len(batch) > 1:
+                for message in batch:
+                    self._send(host, [message])
+            elif type(batch[0]) is messages.Call and batch[0].run in self.in_flight:
+                self.cancel(self.in_flight[batch[0].run], error.with_traceback(None))
         if self.endpoint.carrier is not None:
             self.endpoint.carrier.forget()
 
-    def _expire(self, timeout: float) -> float:
-        """Returns the time until the next deadline. A run that is yet to come has none sooner."""
+    def _expire(self) -> float | None:
+        """Returns the time until the next deadline."""
         for run in self.unfinished:
             if run.deadline is not None:
                 if (left := run.deadline - time.monotonic()) > 0:
                     return left
                 run.deadline = None
-                self.on_overdue(run)
-        return timeout
+                self.supervisor.on_overdue(run)
+        return None
 
     def _post(self, run: Run, message: messages.Message) -> None:
         home = run.entry.route.host
@@ -162,22 +221,7 @@ class Dispatcher:
         del self.in_flight[run.id]
         run.id = None
         if run.replicas:
-            self._load.subtract(run.replicas.values())
-
-    def _choose_replicas(self, run: Run) -> dict[int, int]:
-        """For each place, the replica that is up and has the fewest runs."""
-        by_place: dict[str, list[int]] = {}
-        for host in run.needs:
-            if (seat := self.fleet.members[host].seat).options.replicas > 1:
-                by_place.setdefault(seat.place, []).append(host)
-        chosen = {}
-        for place, hosts in by_place.items():
-            options = [[host + r * REPLICA_STRIDE for host in hosts] for r in range(self.fleet.places[place].replicas)]
-            chosen.update(zip(hosts, min(options, key=self._cost), strict=True))
-        return chosen
-
-    def _cost(self, hosts: list[int]) -> tuple[bool, bool, int]:
-        return any(host in self.gone for host in hosts), not self.down.isdisjoint(hosts), self._load[hosts[0]]
+            self.roster.load.subtract(run.replicas.values())
 
     def _on_messages(self, sender: int, batch: list[Any]) -> None:
         for message in batch:
@@ -189,42 +233,47 @@ class Dispatcher:
                 case messages.Output():
                     _show(message.stream, self.endpoint.unpack(message.content))
                 case messages.Ended():
-                    self.acknowledged.add(sender)
+                    self.roster.hear(sender, message.horizon)
+                    self.supervisor.on_heard()
                 case messages.Unreachable():
-                    self.on_unreachable(message.serial, message.cause)
+                    self.supervisor.on_unreachable(message.serial, message.cause)
 
     def _on_arrival(self, message: Any) -> None:
-        is_item = type(message) is messages.Item
-        run = self.in_flight.get(message.run) or (None if is_item else self.stopped.get(message.run))
+        run = self.in_flight.get(message.run) or self.stopped.get(message.run)
         if run is None or (run.id is None and isinstance(run.outcome, StreamSource)):
-            return
-        box = [self.endpoint.unpack(message.value if is_item else message.failure or message.values.pop())]
-        error = box[0].error if type(box[0]) is Failure else None
-        if error is not None:
-            annotate(error)
-            self.cancel(run, error)
-        elif is_item:
-            self._on_item(run, take(box, 0))
-        elif isinstance(run.outcome, StreamSource) and run.outcome.is_catching_up:
-            self.cancel(run, ActorLostError(_DIFFERS))
-        else:
-            if run.id is not None:
-                self._land(run)
-            self.finish(run, take(box, 0), None)
+            return  # a stopped stream takes nothing, or it could end with a gap
+        is_item = type(message) is messages.Item
+        try:
+            box = [self.endpoint.unpack(message.value if is_item else message.failure or message.values.pop())]
+            if type(box[0]) is Failure:
+                annotate(box[0].error)
+                self.cancel(run, box[0].error)
+            elif is_item:
+                self._on_item(run, take(box, 0))
+            else:
+                self._on_result(run, take(box, 0))
+        except Exception as error:  # copying a value can run its own code
+            self.cancel(run, error.with_traceback(None))
+
+    def _on_result(self, run: Run, result: Any) -> None:
+        if run.id is not None:
+            self._land(run)
+        is_short = isinstance(run.outcome, StreamSource) and run.outcome.is_catching_up
+        self.finish(run, result, ActorLostError(_DIFFERS) if is_short else None)
 
     def _on_item(self, run: Run, item: Any) -> None:
         assert isinstance(run.outcome, StreamSource)
         if run.outcome.is_catching_up:
             self.give_credit(run, 1)
+        else:
+            run.crashes = run.crashes_alone = 0  # it has got further than ever, so its input was not their cause
         if not run.outcome.add(item):
             self.cancel(run, ActorLostError(_DIFFERS))
 
 
 def _show(stream: str, content: Any) -> None:
-    try:
+    with contextlib.suppress(Exception):  # a closed pipe or a faulty handler must not stop the runs
         if stream != "log":
             getattr(sys, stream).write(content)
         elif (logger := logging.getLogger(content["name"])).isEnabledFor(content["levelno"]):
             logger.handle(logging.makeLogRecord(content))
-    except (OSError, ValueError):
-        pass  # a closed pipe or file must not stop the runs

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
+import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, Self
@@ -12,6 +14,15 @@ from control_flow.engine.scope import STREAM_WINDOW
 from op_kernels.identity import fingerprint
 
 _CREDIT_EVERY = STREAM_WINDOW // 2
+
+
+class DriverThread(threading.Thread):
+    """It settles futures, and so runs their callbacks."""
+
+    @classmethod
+    def refuse(cls, action: str) -> None:
+        if isinstance(threading.current_thread(), cls):
+            raise RuntimeError(f"a future's callback cannot {action}, since it runs on the thread that would do that")
 
 
 class RunFuture(Future[Any]):
@@ -32,6 +43,7 @@ class RunFuture(Future[Any]):
 
     def result(self, timeout: float | None = None) -> Any:
         try:
+            self._refuse_to_deadlock(timeout)
             return super().result(timeout)
         except KeyboardInterrupt:
             self.cancel()
@@ -39,18 +51,56 @@ class RunFuture(Future[Any]):
         finally:
             del self  # an exception's traceback would keep the future, and so itself, alive
 
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._refuse_to_deadlock(timeout)
+        return super().exception(timeout)
+
     def __await__(self) -> Generator[Any, None, Any]:
-        return asyncio.wrap_future(self).__await__()
+        """`asyncio.wrap_future` would hang on a `StopIteration`, and drop the notes of a `TimeoutError`."""
+        try:
+            if not self.done():
+                yield from self._doorbell().__await__()
+            if self.cancelled():
+                raise asyncio.CancelledError
+            return self.result()
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        finally:
+            del self
 
     def settle(self, value: Any, error: BaseException | None) -> None:
         self.stop_run = None
-        with contextlib.suppress(InvalidStateError):  # cancelled meanwhile
-            if isinstance(error, CancelledError):
-                self.cancel()
-            elif error is not None:
-                self.set_exception(error)
-            else:
+        try:
+            if error is None:
                 self.set_result(value)
+            elif isinstance(error, CancelledError):
+                self.cancel()
+            else:
+                self.set_exception(error)
+        except InvalidStateError:
+            pass  # cancelled meanwhile
+        except BaseException:  # `Future` logs a callback's other errors, but lets `SystemExit` end the thread
+            logging.getLogger("ray_runtime").exception("A future's callback raised.")
+
+    def _refuse_to_deadlock(self, timeout: float | None) -> None:
+        if timeout is None and type(threading.current_thread()) is DriverThread and not self.done():
+            DriverThread.refuse("wait for another run")
+
+    def _doorbell(self) -> asyncio.Future[None]:
+        loop = asyncio.get_running_loop()
+        bell: asyncio.Future[None] = loop.create_future()
+
+        def ring() -> None:
+            if not bell.done():
+                bell.set_result(None)
+
+        def on_done(_: Future[Any]) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(ring)
+
+        self.add_done_callback(on_done)
+        return bell
 
 
 class StreamSource:
@@ -79,6 +129,9 @@ class StreamSource:
         return True
 
     def settle(self, value: Any, error: BaseException | None) -> None:
+        if isinstance(error, StopIteration | StopAsyncIteration):  # it would pass for the stream's end
+            cause, error = error, RuntimeError(f"generator raised {type(error).__name__}")
+            error.__cause__ = cause
         self.tail.settle(None, error)
 
 
@@ -87,8 +140,7 @@ class Stream:
 
     def __init__(self, first: RunFuture, give_credit: Callable[[int], None], stop_run: Callable[[], None]) -> None:
         self._next: RunFuture | None = first
-        self._give_credit = give_credit
-        self._stop_run = stop_run
+        self._controls = give_credit, stop_run
         self._taken = 0
 
     def __iter__(self) -> Self:
@@ -113,8 +165,10 @@ class Stream:
 
     def close(self) -> None:
         if self._next is not None:
+            _, stop_run = self._controls
             self._next = None
-            self._stop_run()
+            del self._controls  # they lead to the run's error, whose traceback leads back here
+            stop_run()
 
     __del__ = close
 
@@ -136,11 +190,12 @@ class Stream:
             raise
 
     def _advance(self, link: tuple[Any, RunFuture] | None, end: type[Exception]) -> Any:
-        if link is None:
+        if link is None or self._next is None:  # another thread may have closed it
             self._next = None
             raise end
         item, self._next = link
         self._taken += 1
         if self._taken % _CREDIT_EVERY == 0:
-            self._give_credit(_CREDIT_EVERY)
+            give_credit, _ = self._controls
+            give_credit(_CREDIT_EVERY)
         return item

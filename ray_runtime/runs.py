@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,11 @@ MOST_RUNS = 1024
 MOST_ARGUMENT_BYTES = 2**29
 
 
+class Closed(RuntimeError):
+    def __init__(self, message: str = "this Runtime is closed") -> None:
+        super().__init__(message)
+
+
 @dataclass(eq=False, slots=True)
 class Run:
     entry: Entry
@@ -23,13 +29,18 @@ class Run:
     outcome: RunFuture | StreamSource
     owner: Any  # the runtime, which must outlive it
     needs: frozenset[int]  # hosts, before replicas are chosen
+    may_have_effects: bool
+    is_gated: bool
+    number: int = field(default_factory=itertools.count().__next__)  # in the order of submission
     deadline: float | None = None
     id: int | None = None  # while it is in flight
+    stopped_as: int | None = None  # its id when an actor last died
     hosts: frozenset[int] = frozenset()
     replicas: dict[int, int] = field(default_factory=dict)
     effect: str | None = None  # the op that makes it unsafe to repeat
     crashes: int = 0
     crashes_alone: int = 0
+    trials_survived: int = 0
 
 
 class Gate:

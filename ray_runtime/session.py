@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import os
 import threading
 import time
@@ -11,23 +10,24 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from control_flow.errors import ActorLostError, Line
-from control_flow.messages import DRIVER
+from control_flow.messages import DRIVER, Packed
 from control_flow.specs import InstanceSpec, OpSpec, ProgramSpec
 from op_kernels.identity import own, size_of
+from ray_runtime.adoption import undone_on_error
 from ray_runtime.dispatcher import Dispatcher
 from ray_runtime.fleet import Fleet
-from ray_runtime.launchers.base import Died, Launcher, in_thread
-from ray_runtime.pipeline import compile_into
+from ray_runtime.launchers.base import Launcher
+from ray_runtime.pipeline import Addition, compile_into
 from ray_runtime.places import parse_places
-from ray_runtime.plan import Entry, Plan
+from ray_runtime.plan import Entry, HostPlan, Plan
 from ray_runtime.recovery import Recovery
-from ray_runtime.results import RunFuture, StreamSource
-from ray_runtime.runs import Run
+from ray_runtime.results import DriverThread, RunFuture, StreamSource
+from ray_runtime.runs import Closed, Run
 from ray_runtime.survey import Survey
-from ray_runtime.transport.codec import IN_MESSAGE_LIMIT, Codec, unsendable
+from ray_runtime.transport.codec import Codec, unsendable
 from ray_runtime.transport.endpoint import DRIVER_SERIAL, Address, Endpoint
 from ray_runtime.transport.wire import Packet
+from ray_runtime.watchdog import Watchdog
 from ray_runtime.worker import Settings
 
 MODES = ("ray", "multiprocessing", "inline")
@@ -60,22 +60,27 @@ class Session:
         self.fleet = Fleet(self.plan, parsed, launcher, self.endpoint, settings)
         self.dispatcher = Dispatcher(self.endpoint, self.fleet, options.timeout)
         self.recovery = Recovery(self.dispatcher)
-        self.endpoint.on_broken = lambda serial: self.recovery.lost(serial, "its link broke", is_certain=False)
-        self.dispatcher.on_unreachable = lambda serial, cause: self.recovery.lost(serial, cause, "Traceback" in cause)
-        self.dispatcher.on_overdue = lambda run: in_thread(self._time_out, run) and None
+        self._watchdog = Watchdog(self.dispatcher, self.recovery)
+        self._entries: dict[str, Entry] = {}  # those of the plan whose actors are ready
         self.is_closed = False
-        self._closing = threading.Lock()
+        self._closing = threading.RLock()  # a signal handler may close too
         self._pid = os.getpid()
-        atexit.register(self.close)  # after Ray's own, so that it runs before
-        try:
-            self._grow(additions)
-        except BaseException:
-            self.close()
-            raise
-        self.recovery.begin()
+        self._begin(additions)
 
     def lost(self, serial: int, cause: str) -> None:
-        self.recovery.lost(serial, cause)
+        self.recovery.lost(serial, cause, is_certain=True)
+
+    def on_unreachable(self, serial: int, cause: str) -> None:
+        self.recovery.lost(serial, cause, is_certain=cause.startswith("Traceback"))  # that is its own account
+
+    def on_told(self) -> None:
+        self._watchdog.wake()
+
+    def on_heard(self) -> None:
+        self.recovery.replays.review()
+
+    def on_overdue(self, run: Run) -> None:
+        self._watchdog.time_out(run)
 
     def deliver(self, sender: int, packet: Packet) -> None:
         self.endpoint.deliver(sender, packet)
@@ -84,11 +89,11 @@ class Session:
         if isinstance(target, InstanceSpec) and "__call__" in target.__ops__:
             target = target.__ops__["__call__"]
         key = target.key if isinstance(target, OpSpec | ProgramSpec) else None
-        if key not in self.plan.entries and key in self.plan.programs:
+        if key not in self._entries and key in self.plan.programs:
             self._adopt([target])
-        if key not in self.plan.entries:
+        if key not in self._entries:
             raise KeyError(f"{target!r} is not a program or op of this runtime. Pass it to Runtime(...).")
-        return self.plan.entries[key]
+        return self._entries[key]
 
     def submit(
         self,
@@ -101,24 +106,19 @@ class Session:
     ) -> Run:
         """`waits` says that the caller cannot change the arguments before the run ends."""
         self.check_open()
-        packed, size, met = [], 0, list[Any]()
-        for value in (*args, *kwargs.values()):
-            try:
-                size += (bytes_in_it := size_of(value))
-                is_borrowed = bytes_in_it > min(IN_MESSAGE_LIMIT, self._codec.inline_limit)
-                copies = is_borrowed and not (waits and self.fleet.launcher.has_own_processes)
-                packed.append(self._codec.pack_or_raise(own(value) if copies else value, DRIVER, met))
-            except Exception as error:
-                raise unsendable(value, error) from error
-        needs = entry.hosts.union(*(other.hosts for other in self._entries_of(met))) if met else entry.hosts
-        run = Run(entry, packed, tuple(kwargs), size, outcome, owner, needs)
+        packed, size, met = self._pack((*args, *kwargs.values()), waits)
+        needs, has_effects = entry.hosts, entry.route.has_effects
+        for other in self._entries_of(met) if met else ():
+            needs, has_effects = needs | other.hosts, has_effects or other.route.has_effects
+        # A stream is not counted: it ends only as it is consumed, perhaps by the very thread that would wait.
+        run = Run(entry, packed, tuple(kwargs), size, outcome, owner, needs, has_effects, type(outcome) is RunFuture)
         dispatcher = self.dispatcher
-        dispatcher.gate.enter(size, may_wait=threading.current_thread() is not dispatcher.thread)
         if isinstance(outcome, RunFuture):
+            dispatcher.gate.enter(size, may_wait=threading.current_thread() is not dispatcher.thread)
             outcome.stop_run = self.stopper(run)
         self.endpoint.post(lambda: dispatcher.admit(run))
         if self.is_closed:  # meanwhile, so nobody may be left to admit it
-            outcome.settle(None, RuntimeError("this Runtime is closed"))
+            outcome.settle(None, Closed())
         return run
 
     def stopper(self, run: Run) -> Callable[[], None]:
@@ -136,7 +136,7 @@ class Session:
 
     def check_open(self) -> None:
         if self.is_closed:
-            raise RuntimeError("this Runtime is closed")
+            raise Closed
 
     def close(self) -> None:
         if os.getpid() != self._pid:
@@ -147,12 +147,29 @@ class Session:
         with self._closing:
             if not self.is_closed:
                 self.is_closed = True
-                self.recovery.close()
-                self.endpoint.post(self.dispatcher.close)
-                self.dispatcher.thread.join(_SETTLE_SECONDS)
-                self.fleet.close()
-                self.endpoint.close()
-                atexit.unregister(self.close)
+                self._shut_down()
+
+    def _begin(self, additions: dict[HostPlan, Addition]) -> None:
+        self.endpoint.on_broken = lambda serial: self.on_unreachable(serial, "its link broke")
+        self.dispatcher.supervisor = self
+        self.dispatcher.thread.start()
+        self._watchdog.thread.start()
+        atexit.register(self.close)  # after Ray's own, so that it runs before
+        try:
+            self._grow(additions)
+        except BaseException:
+            self.close()
+            raise
+
+    def _shut_down(self) -> None:
+        try:
+            self.dispatcher.gate.open_for_good()
+            self.endpoint.post(self.dispatcher.close)
+            self.dispatcher.thread.join(_SETTLE_SECONDS)  # a callback may be keeping it
+        finally:
+            self.fleet.close()
+            self._watchdog.close()
+            atexit.unregister(self.close)
 
     def _launcher(self) -> Launcher:
         options = self.options
@@ -165,47 +182,35 @@ class Session:
 
         return InlineLauncher(self) if options.mode == "inline" else ProcessLauncher(self)
 
-    def _grow(self, additions: Any) -> None:
-        try:
-            self.fleet.grow(self._survey, additions)
-        except Died as death:
-            places = [m.seat.place for m in self.fleet.members.values() if m.serial in self.recovery.causes]
-            raise ActorLostError(f"an actor died while starting (places {places}): {death}") from None
+    def _pack(self, values: tuple[Any, ...], waits: bool) -> tuple[list[Packed], int, list[Any]]:
+        """Returns the arguments as they travel, their size, and the ops and programs among them."""
+        packed, total, met = [], 0, list[Any]()
+        may_borrow = waits and self.fleet.launcher.has_own_processes
+        for value in values:
+            try:
+                total += (size := size_of(value))
+                copies = size > self._codec.in_message_limit and not may_borrow
+                packed.append(self._codec.pack_or_raise(own(value) if copies else value, DRIVER, met))
+            except Exception as error:
+                raise unsendable(value, error) from error
+        return packed, total, met
+
+    def _grow(self, additions: dict[HostPlan, Addition]) -> None:
+        new = self.fleet.grow(self._survey, additions)
+        self.dispatcher.call(lambda: self.recovery.bring_up(new))
+        self._entries = dict(self.plan.entries)
 
     def _entries_of(self, met: list[Any]) -> list[Entry]:
         """Of the ops and placed programs among a run's arguments. New ones get their actors now."""
         placed = [item for item in met if isinstance(item, OpSpec) or (item.place and not item.is_generator)]
-        if any(item.key not in self.plan.entries for item in placed):
+        if any(item.key not in self._entries for item in placed):
             self._adopt(placed)
-        with self.fleet.changing:  # another thread may still be starting them
-            return [self.plan.entries[item.key] for item in placed]
+        return [self._entries[item.key] for item in placed]
 
     def _adopt(self, targets: list[Any]) -> None:
+        DriverThread.refuse("bring new ops or programs")
+        self.check_open()
         with self.fleet.changing:
-            if new := [target for target in targets if target.key not in self.plan.entries]:
-                known = set(self.plan.entries)
-                try:
+            if new := [target for target in targets if target.key not in self._entries]:
+                with undone_on_error(self.plan):
                     self._grow(compile_into(self.plan, self._survey, new))
-                except BaseException:
-                    for key in self.plan.entries.keys() - known:
-                        del self.plan.entries[key], self.plan.routes[key]
-                    raise
-
-    def _time_out(self, run: Run) -> None:
-        names = {route.index: f'`{route.name}` at place "{route.place}"' for route in self.plan.routes.values()}
-        details = []
-        with contextlib.suppress(Exception):  # the timeout must fire, whatever the actors say
-            for member, (stack, calls) in self.fleet.ask_all("status", run.id, timeout=0.5).items():
-                details += [
-                    f"waiting for {names.get(op, 'a read')}{_at(line, ', called at')}" for op, line in calls[:3]
-                ]
-                details += [
-                    f'running `{line.function}` at place "{member.seat.place}"{_at(line, ",")}' for line in stack[-1:]
-                ]
-        doing = "; ".join(dict.fromkeys(details)) or f'waiting for its turn at place "{run.entry.route.place}"'
-        error = TimeoutError(f"`{run.entry.route.name}` did not end within {self.options.timeout:g} s. It was {doing}.")
-        self.endpoint.post(lambda: self.dispatcher.cancel(run, error))
-
-
-def _at(line: Line | None, prefix: str) -> str:
-    return f"{prefix} {line[0]}:{line[1]}" if line else ""

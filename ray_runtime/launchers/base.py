@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from typing import Any, NamedTuple, Protocol
 
 from ray_runtime.places import Place
@@ -82,17 +83,42 @@ class Launcher:
         """Called once every actor has been killed."""
 
 
-def in_thread(function: Callable[..., Any], *args: Any) -> Future[Any]:
-    future: Future[Any] = Future()
-
-    def run() -> None:
+def fulfil(future: Future[Any], function: Callable[..., Any], *args: Any) -> None:
+    """Gives the future the call's result or error, unless it has been failed meanwhile."""
+    with contextlib.suppress(InvalidStateError):
         try:
-            future.set_result(function(*args))
+            result = function(*args)
         except BaseException as error:
             future.set_exception(error)
+        else:
+            future.set_result(result)
 
-    threading.Thread(target=run, name="ray-runtime-request", daemon=True).start()
+
+def in_thread(function: Callable[..., Any], *args: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    threading.Thread(target=fulfil, args=(future, function, *args), name="ray-runtime-request", daemon=True).start()
     return future
+
+
+class Requests:
+    """Those that an actor has yet to answer. Once it has died, they all fail."""
+
+    def __init__(self) -> None:
+        self._open: set[Future[Any]] = set()
+        self._death: str | None = None
+
+    def track(self, future: Future[Any]) -> Future[Any]:
+        self._open.add(future)
+        future.add_done_callback(self._open.discard)
+        if self._death is not None:
+            self.fail(self._death)
+        return future
+
+    def fail(self, cause: str) -> None:
+        self._death = cause
+        for future in list(self._open):
+            with contextlib.suppress(InvalidStateError):
+                future.set_exception(Died(cause))
 
 
 def cores() -> int:

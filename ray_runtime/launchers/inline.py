@@ -5,11 +5,12 @@ from __future__ import annotations
 from concurrent.futures import Future
 from typing import Any
 
-from ray_runtime.launchers.base import Events, Launcher, Seat, in_thread
+from ray_runtime.launchers.base import Events, Launcher, Requests, Seat, fulfil, in_thread
 from ray_runtime.transport.endpoint import Address
 from ray_runtime.transport.wire import Packet
 from ray_runtime.worker import Settings, Worker
 
+_MAY_WAIT = ("install", "trace")  # for the host's own thread; other requests are answered at once
 _STOP_SECONDS = 0.2  # a thread cannot be killed, so one that is stuck in an op is left to end by itself
 
 
@@ -29,11 +30,18 @@ class _HandOver:
 class _Thread:
     def __init__(self, worker: Worker) -> None:
         self.for_carrier = worker
+        self._requests = Requests()
 
     def ask(self, method: str, *args: Any) -> Future[Any]:
-        return in_thread(getattr(self.for_carrier, method), *args)
+        request = getattr(self.for_carrier, method)
+        if method in _MAY_WAIT:
+            return self._requests.track(in_thread(request, *args))
+        answer: Future[Any] = Future()
+        fulfil(answer, request, *args)
+        return answer
 
     def kill(self) -> None:
+        self._requests.fail("it was ended")
         self.for_carrier.stop()
         self.for_carrier.thread.join(_STOP_SECONDS)
 

@@ -6,15 +6,19 @@ import contextlib
 import itertools
 import os
 import pickle
+import queue
 import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from ray_runtime.launchers.base import Died, Events, Launcher, Seat, in_thread
+from ray_runtime.launchers.base import Events, Launcher, Requests, Seat, in_thread
+from ray_runtime.launchers.janitor import Janitor
 from ray_runtime.process_setup import THREAD_VARIABLES
 from ray_runtime.worker import Settings, Worker
 
@@ -22,64 +26,87 @@ _BOOT = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; 
 
 
 class _Child:
+    """Has a thread each to write, read and wait, so that a child that reads nothing, or has forked, blocks nobody."""
+
     for_carrier = None
 
-    def __init__(self, seat: Seat, settings: Settings, events: Events) -> None:
+    def __init__(self, seat: Seat, settings: Settings, events: Events, janitor: Janitor) -> None:
         self._pipe, theirs = Pipe()
-        threads = dict.fromkeys(THREAD_VARIABLES, str(settings.process.threads if settings.process else 1))
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, str(theirs.fileno()), *map(os.path.abspath, sys.path)],
-                env=os.environ | threads | seat.options.runtime_env.get("env_vars", {}),
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C is for the driver, which cancels the run
-            )
+            self._process = _spawn(seat, settings, theirs.fileno())
+        janitor.watch(self._process.pid, is_alive=True)
+        self._requests = Requests()
         self._asked: dict[int, Future[Any]] = {}
         self._numbers = itertools.count()
-        self._lock = threading.Lock()
-        self._death: str | None = None
-        self._pipe.send(settings)
-        self._reader = threading.Thread(target=self._read, args=(settings.serial, events), daemon=True)
-        self._reader.start()
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._outbox.put(pickle.dumps((settings, janitor.folder)))
+        self._pumps = [in_thread(self._write), in_thread(self._read)]
+        self._ended = in_thread(self._wait, settings.serial, events, janitor)
 
     def ask(self, method: str, *args: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-        with self._lock:
-            if self._death is not None:
-                future.set_exception(Died(self._death))
-                return future
-            self._asked[number := next(self._numbers)] = future
-            with contextlib.suppress(OSError):  # the reader reports its death
-                self._pipe.send_bytes(pickle.dumps((number, method, args), protocol=5))
-        return future
+        number, answer = next(self._numbers), Future[Any]()
+        self._asked[number] = answer
+        self._outbox.put(pickle.dumps((number, method, args), protocol=5))
+        return self._requests.track(answer)
 
     def kill(self) -> None:
-        if self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # and whatever its ops started
-        self._process.wait()
-        self._reader.join(1)
+        self._process.kill()
+        self._ended.result()
 
-    def _read(self, serial: int, events: Events) -> None:
-        with contextlib.suppress(EOFError, OSError):
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):
+            while (request := self._outbox.get()) is not None:
+                self._pipe.send_bytes(request)
+                del request  # it may hold a whole model
+
+    def _read(self) -> None:
+        with contextlib.suppress(EOFError, OSError, InvalidStateError):
             while True:
                 number, result, error = self._pipe.recv()
-                future = self._asked.pop(number)
-                future.set_exception(error) if error else future.set_result(result)
-        code = self._process.wait()
-        cause = f"it was killed by {signal.Signals(-code).name}" if code < 0 else f"it exited with code {code}"
-        with self._lock:
-            self._death = cause
-            self._pipe.close()
-        for future in self._asked.values():
-            future.set_exception(Died(cause))
+                answer = self._asked.pop(number)
+                answer.set_result(result) if error is None else answer.set_exception(error)
+
+    def _wait(self, serial: int, events: Events, janitor: Janitor) -> None:
+        cause = _cause(self._process.wait())
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # whatever its ops started
+        janitor.watch(self._process.pid, is_alive=False)
         events.lost(serial, cause)
+        self._requests.fail(cause)
+        self._outbox.put(None)
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self._pipe.fileno())) as ours:
+            ours.shutdown(socket.SHUT_RDWR)
+        for pump in self._pumps:
+            pump.exception()
+        self._pipe.close()
+
+
+def _spawn(seat: Seat, settings: Settings, descriptor: int) -> subprocess.Popen[bytes]:
+    threads = dict.fromkeys(THREAD_VARIABLES, str(settings.process.threads if settings.process else 1))
+    return subprocess.Popen(
+        [sys.executable, "-c", _BOOT, str(descriptor), *map(os.path.abspath, sys.path)],
+        env=os.environ | threads | seat.options.runtime_env.get("env_vars", {}),
+        pass_fds=[descriptor],
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,  # Ctrl-C is for the driver, which cancels the run
+    )
+
+
+def _cause(code: int) -> str:
+    names = {-number: number.name for number in signal.Signals}
+    return f"it was killed by {names.get(code, f'signal {-code}')}" if code < 0 else f"it exited with code {code}"
 
 
 class ProcessLauncher(Launcher):
+    def __init__(self, events: Events) -> None:
+        super().__init__(events)
+        self._janitor = Janitor()
+
     def start(self, seat: Seat, settings: Settings) -> _Child:
-        return _Child(seat, settings, self.events)
+        return _Child(seat, settings, self.events, self._janitor)
+
+    def close(self) -> None:
+        self._janitor.close()
 
 
 def serve(descriptor: int) -> None:
@@ -89,14 +116,16 @@ def serve(descriptor: int) -> None:
 
     def answer(number: int, method: str, args: tuple[Any, ...]) -> None:
         try:
-            reply = number, getattr(worker, method)(*args), None
+            reply = pickle.dumps((number, getattr(worker, method)(*args), None))
         except Exception as error:
-            reply = number, None, error  # type: ignore[assignment]
+            reply = pickle.dumps((number, None, RuntimeError(f"an actor failed to answer `{method}`: {error!r}")))
         with lock:
-            pipe.send(reply)
+            pipe.send_bytes(reply)
 
-    with contextlib.suppress(EOFError, OSError):
-        worker = Worker(pipe.recv(), Launcher.node, None, None)
+    with contextlib.suppress(EOFError, ConnectionError):
+        settings, tempfile.tempdir = pipe.recv()  # its socket goes in the janitor's folder
+        worker = Worker(settings, Launcher.node, None, None)
+        tempfile.tempdir = None
         try:
             while True:
                 in_thread(answer, *pipe.recv())

@@ -1,0 +1,54 @@
+"""A small shell process that ends the actors, and removes their sockets, if the driver dies without doing so.
+
+An actor notices that by itself, except while its op holds the GIL.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import tempfile
+import threading
+import weakref
+
+_SCRIPT = 'while read -r line; do groups=$line; done; for g in $groups; do kill -9 "-$g"; done; rm -rf "$0"'
+_all: weakref.WeakSet[Janitor] = weakref.WeakSet()
+
+
+class Janitor:
+    def __init__(self) -> None:
+        self.folder = tempfile.mkdtemp(prefix="ray-runtime-")
+        self._groups: set[int] = set()
+        self._lock = threading.Lock()
+        self._process = subprocess.Popen(
+            ["/bin/sh", "-c", _SCRIPT, self.folder],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env={"PATH": os.defpath},
+            start_new_session=True,
+        )
+        assert self._process.stdin is not None
+        self.lifeline = self._process.stdin
+        _all.add(self)
+
+    def watch(self, group: int, is_alive: bool) -> None:
+        with self._lock, contextlib.suppress(OSError, ValueError):  # it has been closed, or killed
+            (self._groups.add if is_alive else self._groups.discard)(group)
+            self.lifeline.write(" ".join(map(str, self._groups)).encode() + b"\n")
+
+    def close(self) -> None:
+        with self._lock:
+            self.lifeline.close()
+        self._process.wait()
+
+
+def _let_go() -> None:
+    """A fork of the driver would otherwise keep every janitor waiting."""
+    for janitor in _all:
+        janitor.lifeline.close()
+
+
+os.register_at_fork(after_in_child=_let_go)
