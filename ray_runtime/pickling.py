@@ -60,6 +60,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.place = place
         self.ops: dict[str, Op] = {}
         self.programs: dict[str, ProgramSpec] = {}
+        self.functions: list[FunctionType] = []
         self.names: set[str] = set()  # that the pickled code mentions
         self._left_out: set[str] = set()  # attributes of users' modules
 
@@ -102,6 +103,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not is_users_module(obj.__module__) or obj.__module__ == "builtins":
             return super().reducer_override(obj)
         if isinstance(obj, FunctionType):
+            self.functions.append(obj)
             self.names.update(_mentioned_by(obj.__code__))
         elif self.purpose is Purpose.VALUE:
             return _class_from, _class_pickle(obj)

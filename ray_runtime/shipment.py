@@ -17,6 +17,7 @@ from control_flow.specs import Contract, Definition, OpSpec
 from op_kernels import identity
 from op_kernels.python_op import PythonOp, caller, construct
 from ray_runtime import pickling
+from ray_runtime.users_code import outside_variables
 
 BOUNDARY = Boundary(
     identity.ATOMS, identity.own, identity.take, identity.is_sole, identity.size_of, identity.by_reference, caller
@@ -81,12 +82,8 @@ def _lost_op(op: OpSpec, place: str, cause: str | None) -> PythonOp:
 
 def _freeze_constants(function: FunctionType) -> Iterator[Any]:
     """A program's large global tensors, made read-only so that each is sent to a place once in a run."""
-    names = [name for name in function.__code__.co_names if name in function.__globals__]
-    cells = [cell for cell in function.__closure__ or () if "empty" not in repr(cell)]
-    for value in [function.__globals__[name] for name in names] + [cell.cell_contents for cell in cells]:
-        parts = (
-            list(value.values() if type(value) is dict else value) if type(value) in (dict, list, tuple) else [value]
-        )
+    for value in outside_variables(function).values():
+        parts = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
         arrays = [part for part in parts if type(part) is np.ndarray]
         for array in arrays:
             array.setflags(write=False)

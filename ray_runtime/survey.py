@@ -47,7 +47,7 @@ class Survey:
         if isinstance(value, MethodType):
             return self.leads_to_op(value.__self__) or self.leads_to_op(value.__func__)
         if id(value) not in self._leads:
-            met = self.met_in(value, "a program")
+            met = self.met_in(value, f"a `{type(value).__name__}` that a program uses")
             self._leads[id(value)] = value, bool(met.ops or met.programs)
         return self._leads[id(value)][1]
 

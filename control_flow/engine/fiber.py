@@ -28,7 +28,7 @@ class Fiber:
         self.unsettled = False  # something must be done before the heap may change
         self.borrowed = False  # a call holds an object by reference
         self.snapshots: dict[int, tuple[Any, Any]] = {}
-        self._parked = False
+        self._parked = self._has_had_a_turn = False
         self._aborts = 0
 
     def wake(self) -> None:
@@ -38,7 +38,7 @@ class Fiber:
 
     def park(self) -> None:
         """Returns when woken, which may be for nothing."""
-        self._parked = True
+        self._parked, self._has_had_a_turn = True, False
         self.host.hub.switch()
 
     def wait(self) -> None:
@@ -61,6 +61,9 @@ class Fiber:
     def pause(self) -> None:
         """Lets other runs, and a cancellation, have their turn."""
         self.clock.due = False
+        if not self._has_had_a_turn:  # stopping amid a burst of calls would keep the rest from overlapping
+            self._has_had_a_turn = True
+            return
         self.host.paused.append(self)  # type: ignore[arg-type]
         self.host.hub.switch()
         if self.scope.aborted:

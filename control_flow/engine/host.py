@@ -85,15 +85,14 @@ class Host:
         """One round: the programs that can go on, then the ops that can run, then the mail."""
         runnable, clock = self.runnable, self.clock
         clock.due = False
-        for _ in range(len(runnable)):
+        while runnable:
             self.resume(runnable.popleft())
             if clock.due:
                 break
         if self.executor.ready:
             self.executor.run_ready()
         self.running = None
-        if not runnable or self.runs_with_mail:
-            self.flush()
+        self.flush()
 
     def resume_paused(self) -> None:
         self.runnable.append(self.paused.popleft())

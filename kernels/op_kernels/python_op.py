@@ -7,10 +7,12 @@ import linecache
 import re
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any
 
 from numpy import ndarray
 
+from control_flow.actors import apply
 from control_flow.errors import users_lines
 from control_flow.specs import Definition, OpSpec
 from op_kernels.identity import ATOMS, BORROW_FROM, Watch, lend, own, size_of, take
@@ -97,9 +99,15 @@ class PythonOp:
         del results
         return [own(row) for row in box[0]] if isinstance(box[0], ndarray) else list(take(box, 0))
 
+    @cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
     def _columns(self, calls: list[Arguments]) -> Arguments:
         """One list for each parameter, with defaults filled in."""
-        signature = inspect.signature(self.function)
+        signature = self._signature
+        if all(not keywords and len(args) == len(signature.parameters) for args, keywords in calls):
+            return [list(column) for column in zip(*(args for args, _ in calls), strict=True)], ()
         rows = []
         for args, keywords in calls:
             split = len(args) - len(keywords)
@@ -119,7 +127,7 @@ class PythonOp:
             value = args[index]
             kind = type(value)
             if kind is ndarray and value.nbytes < BORROW_FROM:  # `lend`'s commonest case, without the call
-                args[index] = value = value.copy()
+                args[index] = value = value.copy() if on_heap else value.view()
                 value.setflags(False)
             elif kind not in ATOMS:
                 watch: Watch = []
@@ -132,9 +140,7 @@ class PythonOp:
     def _invoke(self, args: list[Any], keywords: tuple[str, ...]) -> Any:
         token = caller.set(INSIDE_OP)
         try:
-            if not keywords:
-                return self.function(*args)
-            return self.function(*args[: -len(keywords)], **dict(zip(keywords, args[-len(keywords) :], strict=True)))
+            return apply(self.function, args, keywords) if keywords else self.function(*args)
         except ValueError as error:
             if "read-only" in str(error):
                 self._explain_write(error, args, keywords)
