@@ -68,8 +68,8 @@ def served_half() -> type:
     class ServedHalf:
         """Keeps each sequence's cache under its key, and sends a token rather than logits."""
 
-        def __init__(self, half: Any) -> None:
-            self.half, self.caches = half, {}
+        def __init__(self, half: ray.ObjectRef) -> None:
+            self.half, self.caches = ray.get(half), {}
 
         @serve.batch(max_batch_size=8, batch_wait_timeout_s=0.005)  # two batches, so that both halves are busy
         async def __call__(self, keys: list[int], values: list[Any], seen: list[int], lengths: list[int]) -> list[Any]:

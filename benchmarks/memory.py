@@ -20,8 +20,10 @@ from benchmarks.timing import Figures, Timer, check
 ITERATIONS, DEPTH, CHAIN, TENSOR_MIB = 1_000_000, 16, 50, 64
 
 
-def rise(program: Any, mode: str, warm_up: tuple[Any, ...], args: tuple[Any, ...], expected: Any, poll: float) -> float:
-    """The most MiB that any one actor gains over what it had after a small run."""
+def rise(
+    program: Any, mode: str, warm_up: tuple[Any, ...], args: tuple[Any, ...], expected: Any, poll: float
+) -> Figures:
+    """The most MiB that any one actor gains over what it had after a small run: in all, and outside the store."""
     with rr.Runtime(program, mode=mode) as rt:
         rt.run(*warm_up)
         processes = [psutil.Process(actor.pid) for actor in rt.actors]
@@ -31,16 +33,18 @@ def rise(program: Any, mode: str, warm_up: tuple[Any, ...], args: tuple[Any, ...
             concurrent.futures.wait([future], poll)
             peak = np.maximum(peak, _resident(processes))
         check(future.result(), expected)
-    return float((peak - before).max() / MIB)
+    total, private = (peak - before).max(axis=0) / MIB
+    return {"total": total, "private": private}
 
 
 def _resident(processes: list[psutil.Process]) -> np.ndarray:
-    return np.array([process.memory_info().rss for process in processes])
+    infos = [process.memory_info() for process in processes]
+    return np.array([(info.rss, info.rss - getattr(info, "shared", 0)) for info in infos])
 
 
 def long_loop(mode: str, timer: Timer) -> Figures:
     x, end = np.zeros(8), 2 * timer.size(ITERATIONS, 2000)
-    return {"rise": rise(loops.loop_over("ab"), mode, (x, 2000), (x, end), x + end, poll=0.1)}
+    return rise(loops.loop_over("ab"), mode, (x, 2000), (x, end), x + end, poll=0.1)
 
 
 @rr.program
@@ -53,20 +57,20 @@ def leaves(depth: int) -> int:
 
 def wide_recursion(mode: str, timer: Timer) -> Figures:
     depth = timer.size(DEPTH, 9)
-    return {"rise": rise(leaves, mode, (8,), (depth,), 2**depth, poll=0.01)}
+    return rise(leaves, mode, (8,), (depth,), 2**depth, poll=0.01)
 
 
 def chain(places: Sequence[str], mode: str, timer: Timer) -> Figures:
     x, length = np.zeros(TENSOR_MIB * MIB // 8), timer.size(CHAIN, 6)
     gained = rise(generated.chain(length, places), mode, (x[:8],), (x,), x + length, poll=0.002)
-    return {"tensors": round(gained / TENSOR_MIB)}
+    return {name: round(mib / TENSOR_MIB) for name, mib in gained.items()}
 
 
 def rows() -> Iterator[Row]:
-    flat = [Limit("rise", "MiB that an actor gains", 8)]
+    flat = [Limit("total", "MiB that an actor gains", 8)]
     yield Row("memory-loop", f"A loop of {ITERATIONS:,} iterations over two places", long_loop, limits=flat)
     yield Row("memory-recursion", f"Double recursion of depth {DEPTH} over two places", wide_recursion, limits=flat)
-    few = [Limit("tensors", "tensors alive in an actor", 4)]
+    few = [Limit("private", "tensors in an actor's own memory", 4), Limit("total", "the same with store pages", 4)]
     title = f"A chain of {CHAIN} ops on a {TENSOR_MIB} MiB tensor"
     yield Row("memory-chain-1", f"{title}, one place", partial(chain, "aa"), limits=few)
     yield Row("memory-chain-2", f"{title}, two places", partial(chain, "ab"), limits=few)

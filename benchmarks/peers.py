@@ -69,6 +69,7 @@ def served(cls: type, arguments: Sequence[tuple[Any, ...]]) -> Iterator[list[Any
         graceful_shutdown_wait_loop_s=0,
     )
     targets = [serve.RunTarget(deployment.bind(*args), f"app{index}", None) for index, args in enumerate(arguments)]
+    logging.getLogger("ray.serve").disabled = True
     serve.start(proxy_location="Disabled", logging_config=quiet)
     try:
         yield [handle.options(_by_reference=False) for handle in serve.run_many(targets)]  # over gRPC, not Ray calls

@@ -36,7 +36,7 @@ class Timer:
         self._settle()
         samples: list[float] = []
         deadline = time.perf_counter() + self.seconds
-        while len(samples) < self.size(3, 1) or time.perf_counter() < deadline:
+        while not samples or time.perf_counter() < deadline + self._grace(len(samples)):
             samples.append(_time_once(run, work))
         return summary(samples)
 
@@ -50,6 +50,10 @@ class Timer:
 
     def size(self, full: int, quick: int) -> int:
         return quick if self.quick else full
+
+    def _grace(self, samples: int) -> float:
+        """Slow work gets longer, to reach three samples."""
+        return 4 * self.seconds if samples < 3 else 0
 
     def _settle(self) -> None:
         deadline = time.perf_counter() + _SETTLE_SECONDS
