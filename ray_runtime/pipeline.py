@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -38,7 +39,7 @@ class Addition:
 
 def compile_into(plan: Plan, survey: Survey, roots: Iterable[Any]) -> dict[HostPlan, Addition]:
     """Adds `roots`, and all that they lead to, to the plan."""
-    with _deep_stack():
+    with _room_for_trees():
         return _Compilation(plan, survey, [_checked(root) for root in roots]).run()
 
 
@@ -50,13 +51,17 @@ def _checked(root: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _deep_stack() -> Iterator[None]:
-    before = sys.getrecursionlimit()
+def _room_for_trees() -> Iterator[None]:
+    """Syntax trees are deep, and so many that collecting garbage meanwhile would cost more than linear time."""
+    before, was_collecting = sys.getrecursionlimit(), gc.isenabled()
+    gc.disable()
     sys.setrecursionlimit(max(before, _COMPILER_STACK))
     try:
         yield
     finally:
         sys.setrecursionlimit(before)
+        if was_collecting:
+            gc.enable()
 
 
 class _Compilation:
