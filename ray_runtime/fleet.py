@@ -8,7 +8,6 @@ import dataclasses
 import itertools
 import math
 import os
-import shutil
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -157,8 +156,8 @@ class Fleet:
             handle, address, life.handle, life.address = life.handle, life.address, None, None
             self._counts_of_the_dead.update({name: life.counts.pop(name, 0) for name in _COUNTERS})
             handle.kill()
-            if address is not None and address.path and address.node == self.launcher.node:
-                shutil.rmtree(os.path.dirname(address.path), ignore_errors=True)
+            if address is not None and (folder := self._local_folder(address)):
+                self.launcher.janitor.remove(folder)
 
     def close(self) -> None:
         self._is_closed = True
@@ -170,6 +169,8 @@ class Fleet:
             if member.replacing.acquire(timeout=_CLOSE_SECONDS):
                 member.replacing.release()
         self.launcher.close()
+        if self.launcher.has_own_processes:
+            self.launcher.janitor.close()
         self._shipments.clear()
 
     def actors(self) -> list[ActorInfo]:
@@ -258,7 +259,12 @@ class Fleet:
                 raise Died(life.cause or "it was ended")
             address = address._replace(handle=life.handle.for_carrier)
             life.pid, life.address = pid, address
+            if folder := self._local_folder(address):
+                self.launcher.janitor.claim(folder)
         self._endpoint.learn([address if self.launcher.reaches_actors else address._replace(path=None, tcp=None)])
+
+    def _local_folder(self, address: Address) -> str | None:
+        return os.path.dirname(address.path) if address.path and address.node == self.launcher.node else None
 
     def _check(self, asked: list[Future[Any]]) -> None:
         """Waits for requests that answer with None, or with a packed error. Raises the first."""

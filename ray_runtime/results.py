@@ -29,17 +29,18 @@ class RunFuture(Future[Any]):
     """A future that can be awaited, and whose `cancel` stops a run that has begun."""
 
     stop_run: Callable[[], None] | None = None
+    _has_told_waiters = False
 
     def cancel(self) -> bool:
-        with self._condition:
-            was_pending = not self.done()
-            if was_pending and self.stop_run is not None:
-                self.stop_run()
-        cancelled = super().cancel()
-        if was_pending and cancelled:
-            with contextlib.suppress(RuntimeError):  # another thread cancelled it too
+        if (stop_run := self.stop_run) is not None and not self.done():
+            stop_run()
+        if not super().cancel():
+            return False
+        with self._condition:  # the driver's thread cancels it too
+            if not self._has_told_waiters:
+                self._has_told_waiters = True
                 self.set_running_or_notify_cancel()  # so that `wait` and `as_completed` see it
-        return cancelled
+        return True
 
     def result(self, timeout: float | None = None) -> Any:
         try:

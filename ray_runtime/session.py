@@ -127,7 +127,10 @@ class Session:
     def stats(self) -> dict[str, int]:
         """With no run in flight, waits a moment for the last messages that free frames."""
         self.check_open()
-        deadline = time.monotonic() + _SETTLE_SECONDS
+        deadline, caught_up = time.monotonic() + _SETTLE_SECONDS, threading.Event()
+        if threading.current_thread() is not self.dispatcher.thread:
+            self.endpoint.post(caught_up.set)  # so that what was submitted or cancelled before this counts
+            caught_up.wait(_SETTLE_SECONDS)
         while (stats := self.fleet.stats())["live_frames"] and not self.dispatcher.in_flight:
             if time.monotonic() > deadline:
                 break

@@ -8,8 +8,10 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
+from ray_runtime.launchers.janitor import Janitor
 from ray_runtime.places import Place
 from ray_runtime.shipment import Shipment
 from ray_runtime.transport.endpoint import Carrier
@@ -64,6 +66,10 @@ class Launcher:
 
     def __init__(self, events: Events) -> None:
         self.events = events
+
+    @cached_property
+    def janitor(self) -> Janitor:
+        return Janitor()
 
     def reserve(self, seats: list[Seat]) -> None:
         """Makes room for these actors, or raises `Unschedulable`."""

@@ -1,18 +1,24 @@
 """A small shell process that ends the actors, and removes their sockets, if the driver dies without doing so.
 
-An actor notices that by itself, except while its op holds the GIL.
+An actor cannot be relied on for that: its op may hold the GIL, or Ray may kill it first.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import subprocess
 import tempfile
 import threading
 import weakref
 
-_SCRIPT = 'while read -r line; do groups=$line; done; for g in $groups; do kill -9 "-$g"; done; rm -rf "$0"'
+_SCRIPT = """
+while read -r line; do groups=$line; done
+for group in $groups; do kill -9 "-$group"; done
+for link in "$0"/claim-*; do [ -h "$link" ] && rm -rf "$(readlink "$link")"; done
+rm -rf "$0"
+"""
 _all: weakref.WeakSet[Janitor] = weakref.WeakSet()
 
 
@@ -39,10 +45,23 @@ class Janitor:
             (self._groups.add if is_alive else self._groups.discard)(group)
             self.lifeline.write(" ".join(map(str, self._groups)).encode() + b"\n")
 
+    def claim(self, folder: str) -> None:
+        """Has it remove an actor's folder, unless `remove` comes first."""
+        with contextlib.suppress(OSError):  # it has been closed
+            os.symlink(folder, self._claim_of(folder))
+
+    def remove(self, folder: str) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.unlink(self._claim_of(folder))
+
     def close(self) -> None:
         with self._lock:
             self.lifeline.close()
         self._process.wait()
+
+    def _claim_of(self, folder: str) -> str:
+        return os.path.join(self.folder, f"claim-{os.path.basename(folder)}")
 
 
 def _let_go() -> None:

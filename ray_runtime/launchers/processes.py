@@ -98,15 +98,8 @@ def _cause(code: int) -> str:
 
 
 class ProcessLauncher(Launcher):
-    def __init__(self, events: Events) -> None:
-        super().__init__(events)
-        self._janitor = Janitor()
-
     def start(self, seat: Seat, settings: Settings) -> _Child:
-        return _Child(seat, settings, self.events, self._janitor)
-
-    def close(self) -> None:
-        self._janitor.close()
+        return _Child(seat, settings, self.events, self.janitor)
 
 
 def serve(descriptor: int) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -82,6 +83,15 @@ def test_an_endless_onnx_loop_can_be_cancelled(runtime):
         }"""
     model = rr.load_onnx(parser.parse_model(source)).on("a")
     check_that_it_shares_and_stops(runtime(both, model), model, np.ones(2, np.float32), np.array(True))
+
+
+def test_cancelling_many_runs_logs_nothing(runtime, caplog):
+    rt = runtime(across)
+    for _ in range(300):
+        future = rt.submit(0)
+        future.add_done_callback(lambda _: time.sleep(0.0002))
+        assert future.cancel() and future.cancel()
+    assert caplog.text == ""
 
 
 def test_dropping_a_stream_or_a_task_cancels_its_run(runtime):

@@ -1,0 +1,44 @@
+"""What runs put in Ray's object store leaves it, and what callers got stays theirs."""
+
+import numpy as np
+import pytest
+
+import ray_runtime as rr
+from faults.support import PATIENCE, add_one, double, kill, wait_until
+
+
+@rr.program
+def bounce(x, steps):
+    while steps:
+        x, steps = double(add_one(x)), steps - 1
+    return x
+
+
+def store_bytes():
+    import ray
+    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+
+    state = get_state_from_address(ray.get_runtime_context().gcs_address)
+    return get_memory_info_reply(state).store_stats.object_store_bytes_used
+
+
+def test_the_store_stays_flat_and_results_outlive_their_actors():
+    x = np.zeros(2**21, np.uint8)
+    with rr.Runtime(bounce, mode="ray") as rt:
+        start, kept = store_bytes(), rt.run(x, 1)
+        future, uses = rt.submit(x, 100), []
+        while not future.done():
+            uses.append(store_bytes())
+        np.testing.assert_array_equal(future.result(PATIENCE), bounce(x, 100))
+        assert max(uses) < start + 32 * x.nbytes
+
+        endless, sent = rt.submit(x, -1), rt.stats()["store_bytes"]
+        wait_until(lambda: rt.stats()["store_bytes"] > sent)
+        kill(rt, "b")
+        with pytest.raises(TimeoutError):
+            endless.result(0.1)
+        endless.cancel()
+        assert set(rt.run(x, 2)[:9]) == {6}
+        wait_until(lambda: store_bytes() < start + x.nbytes)
+    assert (kept == 2).all()
+    kept += 1
