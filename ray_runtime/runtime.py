@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from control_flow.specs import OpSpec
+from ray_runtime import notebook
 from ray_runtime.decorators import check_arguments
 from ray_runtime.fleet import ActorInfo
 from ray_runtime.places import check_choice
@@ -75,7 +76,7 @@ class Runner:
         shape = (len(args), *kwargs)
         if shape not in self._entry.accepted:
             with contextlib.suppress(ValueError):  # a builtin with no signature
-                check_arguments(self._entry.route.name, _signature(self._entry.target), args, kwargs)
+                check_arguments(self._entry.route.name, signature_of(self._entry.target), args, kwargs)
             self._entry.accepted.add(shape)
 
     def _map(self, rows: Iterator[tuple[Any, ...]]) -> Iterator[Any]:
@@ -131,6 +132,7 @@ class Runtime:
             programs, places, Options(mode, bool(fuse), inline_limit, timeout, spread, start_timeout)
         )
         weakref.finalize(self, self._session.close).atexit = False
+        notebook.watch(self)
 
     def __getitem__(self, target: Any) -> Runner:
         """`run`, `submit`, `map` and `stream` for any other program or op in this runtime."""
@@ -158,7 +160,7 @@ class Runtime:
         return [] if self._session.is_closed else self._session.fleet.actors()
 
     def stats(self) -> dict[str, int]:
-        """`messages`, `inline_bytes` and `store_bytes` sent between actors so far; `live_frames`, `runs`, `restarts`."""
+        """`messages`, `inline_bytes` and `store_bytes` sent between actors; `live_frames`, `runs`, `restarts`."""
         return self._session.stats()
 
     def restart(self) -> None:
@@ -171,7 +173,7 @@ class Runtime:
         from ray_runtime.timeline import recording
 
         self._session.check_open()
-        return recording(self._session.fleet, path)
+        return recording(self._session, path)
 
     def close(self) -> None:
         """Cancels unfinished runs and ends the actors."""
@@ -183,12 +185,20 @@ class Runtime:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __repr__(self) -> str:
+        count = len(self.actors)
+        state = f"{count} actor{'s' * (count != 1)}" if count else "closed"
+        return f"<Runtime of {repr(self._first).strip('<>')}: {self._session.options.mode}, {state}>"
+
+    def _repr_html_(self) -> str:
+        return notebook.table(repr(self)[1:-1], self.actors)
+
     @cached_property
     def _first_entry(self) -> Entry:
         return self._session.entry(self._first)
 
 
-def _signature(target: Any) -> inspect.Signature:
+def signature_of(target: Any) -> inspect.Signature:
     if not isinstance(target, OpSpec):
         return inspect.signature(target.function, follow_wrapped=False)
     if target.method is None:
