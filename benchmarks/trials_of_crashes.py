@@ -33,18 +33,24 @@ class Chaos:
         self._killed: set[int] = set()
         self._lock = threading.Lock()
 
-    def soon(self, strike: Any) -> None:
+    def kill_soon(self) -> None:
+        self._soon(self._kill)
+
+    def remove_node_soon(self) -> None:
+        self.cluster.add_node(**NODE)  # which only the main thread can do
+        self._soon(self._remove_node)
+
+    def _soon(self, strike: Any) -> None:
         """One in five comes late, and so tends to land in the recovery from another."""
         self.timers.append(threading.Timer(self.rng.random() * (1.0 if self.rng.random() < 0.2 else 0.02), strike))
         self.timers[-1].start()
 
-    def kill(self) -> None:
+    def _kill(self) -> None:
         with self._lock:
             comes_true(self._try_to_kill, PATIENCE)
 
-    def remove_node(self) -> None:
+    def _remove_node(self) -> None:
         with self._lock:
-            self.cluster.add_node(**NODE)
             nodes = {node.node_id: node for node in self.cluster.worker_nodes}
             while not (used := [actor.node_id for actor in self.rt.actors if actor.node_id in nodes]):
                 time.sleep(0.01)
@@ -76,14 +82,15 @@ def kills(mode: str, scale: float, seed: int) -> Outcome:
 
 def _under_fire(chaos: Chaos, scale: float, seed: int) -> Outcome:
     rng, rt, count = random.Random(seed), chaos.rt, scaled(10_000, scale)
-    strikes = [chaos.kill] * scaled(100, scale) + [chaos.remove_node] * (scaled(5, scale) if chaos.cluster else 0)
+    strikes = [chaos.kill_soon] * scaled(100, scale)
+    strikes += [chaos.remove_node_soon] * (scaled(5, scale) if chaos.cluster else 0)
     cues = dict(zip(rng.sample(range(count), len(strikes)), strikes, strict=True))
     verdicts = Counter(dict.fromkeys(["right", "wrong", "hung", "lost"], 0))
     window: deque[tuple[Future[Any], Any]] = deque()
     number = 0
     while number < count or any(timer.is_alive() for timer in chaos.timers):  # every strike lands under load
         if number in cues:
-            chaos.soon(cues[number])
+            cues[number]()
         args, number = sample(rng, 0.01), number + 1
         window.append((rt.submit(*args), args))
         if len(window) >= IN_FLIGHT:

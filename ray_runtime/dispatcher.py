@@ -33,7 +33,7 @@ T = TypeVar("T")
 class Supervisor(Protocol):
     """Hears, on the driver's thread, of whatever is off a run's usual path."""
 
-    def on_unreachable(self, serial: int, cause: str) -> None: ...
+    def on_unreachable(self, reporter: int, serial: int, cause: str) -> None: ...
 
     def on_told(self) -> None:
         """Some hosts now owe an acknowledgement."""
@@ -236,7 +236,7 @@ class Dispatcher:
                     self.roster.hear(sender, message.horizon)
                     self.supervisor.on_heard()
                 case messages.Unreachable():
-                    self.supervisor.on_unreachable(message.serial, message.cause)
+                    self.supervisor.on_unreachable(sender, message.serial, message.cause)
 
     def _on_arrival(self, message: Any) -> None:
         run = self.in_flight.get(message.run) or self.stopped.get(message.run)

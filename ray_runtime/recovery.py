@@ -23,6 +23,7 @@ from ray_runtime.results import DriverThread
 from ray_runtime.runs import Closed
 
 MOST_STARTS = 8  # in a row, of an actor that dies while it starts
+HEARSAY_SECONDS = 3.0  # before one actor's word that another is unreachable is acted on
 _ACCOUNT_SECONDS = 0.2  # the launcher's account of a death is better than a broken link's, and worth this wait
 _DRAIN_SECONDS = 1.0
 
@@ -45,6 +46,14 @@ class Recovery:
                 life.cause, life.is_cause_certain = cause, is_certain
             if is_news:
                 self._dispatcher.endpoint.post(lambda: self._on_death(serial))
+
+    def reported(self, reporter: int, serial: int, cause: str) -> None:
+        """On the driver's thread. A host says that it cannot go on, or that it cannot reach another."""
+        member = self._fleet.members.get(reporter)
+        if member is not None and member.life.serial == serial:
+            self.lost(serial, cause, is_certain=True)
+        elif member is not None and serial in self._fleet.lives:
+            in_thread(self._weigh_hearsay, member.life, serial, cause)
 
     def restart_all(self) -> None:
         def take_all_down() -> list[Future[None]]:
@@ -93,6 +102,13 @@ class Recovery:
         if self._dispatcher.after_round is not None:
             self._dispatcher.after_round()  # suspects go first
         self._dispatcher.start_queued()
+
+    def _weigh_hearsay(self, witness: Life, serial: int, cause: str) -> None:
+        """An actor on a dying node can reach nobody, which must not cost a healthy one its state."""
+        lives = self._fleet.lives
+        self._wait_until(lambda: serial not in lives or witness.serial not in lives, HEARSAY_SECONDS)
+        if witness.cause is None and witness.serial in lives:
+            self.lost(serial, cause, is_certain=False)
 
     def _on_death(self, serial: int) -> None:
         life = self._fleet.lives.get(serial)

@@ -13,6 +13,7 @@ from ray_runtime.results import RunFuture, StreamSource
 
 MOST_RUNS = 1024
 MOST_ARGUMENT_BYTES = 2**29
+FEWEST_RUNS = 4  # are let in whatever their size, so that one large or endless run shuts nobody out
 
 
 class Closed(RuntimeError):
@@ -53,7 +54,7 @@ class Gate:
 
     def enter(self, size: int, may_wait: bool) -> None:
         with self._changed:
-            while may_wait and self._is_full(size) and not self._is_open_for_good:
+            while may_wait and self._is_full() and not self._is_open_for_good:
                 self._waiting += 1
                 try:
                     self._changed.wait()
@@ -74,5 +75,5 @@ class Gate:
             self._is_open_for_good = True
             self._changed.notify_all()
 
-    def _is_full(self, size: int) -> bool:
-        return self._runs >= MOST_RUNS or (self._runs > 0 and self._bytes + size > MOST_ARGUMENT_BYTES)
+    def _is_full(self) -> bool:
+        return self._runs >= MOST_RUNS or (self._runs >= FEWEST_RUNS and self._bytes >= MOST_ARGUMENT_BYTES)

@@ -70,8 +70,8 @@ class Session:
     def lost(self, serial: int, cause: str) -> None:
         self.recovery.lost(serial, cause, is_certain=True)
 
-    def on_unreachable(self, serial: int, cause: str) -> None:
-        self.recovery.lost(serial, cause, is_certain=cause.startswith("Traceback"))  # that is its own account
+    def on_unreachable(self, reporter: int, serial: int, cause: str) -> None:
+        self.recovery.reported(reporter, serial, cause)
 
     def on_told(self) -> None:
         self._watchdog.wake()
@@ -153,7 +153,7 @@ class Session:
                 self._shut_down()
 
     def _begin(self, additions: dict[HostPlan, Addition]) -> None:
-        self.endpoint.on_broken = lambda serial: self.on_unreachable(serial, "its link broke")
+        self.endpoint.on_broken = lambda serial: self.recovery.lost(serial, "its link broke", is_certain=False)
         self.dispatcher.supervisor = self
         self.dispatcher.thread.start()
         self._watchdog.thread.start()

@@ -1,7 +1,9 @@
 """An actor dies, and callers get the right results all the same."""
 
+import gc
 import os
 import random
+import socket
 import time
 
 import numpy as np
@@ -22,7 +24,7 @@ from faults.support import (
     pid_at,
     wait_until,
 )
-from ray_runtime import suspects
+from ray_runtime import recovery, suspects
 
 
 @rr.program
@@ -120,6 +122,16 @@ def test_a_death_is_noticed_though_the_op_had_forked(processes, tmp_path):
 
     assert processes(double).submit(2, fork_and_die).result(PATIENCE) == 4
     wait_until(lambda: has_ended(int((tmp_path / "pid").read_text())))
+
+
+def test_a_broken_link_between_two_live_actors_is_mended(processes, tmp_path, monkeypatch):
+    def cut_links():
+        links = [link for link in gc.get_objects() if type(link).__name__ == "Link" and link.serial]
+        if is_first_time(tmp_path / "cue"):
+            links[0].socket.shutdown(socket.SHUT_RDWR)
+
+    monkeypatch.setattr(recovery, "HEARSAY_SECONDS", 0.05)
+    assert processes(both).submit(1, cut_links).result(PATIENCE) == 4
 
 
 def test_an_actor_that_cannot_be_rebuilt_fails_its_runs_until_a_restart(processes, tmp_path):

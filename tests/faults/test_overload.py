@@ -14,7 +14,10 @@ from ray_runtime import runs
 from ray_runtime.transport.endpoint import Endpoint
 
 
-@pytest.mark.parametrize(("limit", "value", "admitted"), [("MOST_RUNS", 5, 5), ("MOST_ARGUMENT_BYTES", 25_000, 3)])
+@pytest.mark.parametrize(
+    ("limit", "value", "admitted"),
+    [("MOST_RUNS", 5, 5), ("MOST_ARGUMENT_BYTES", 45_000, 6), ("MOST_ARGUMENT_BYTES", 1, 4)],
+)
 def test_submit_waits_while_too_much_is_unfinished(runtime, gate, monkeypatch, limit, value, admitted):
     monkeypatch.setattr(runs, limit, value)
     rt, futures = runtime(double), []
