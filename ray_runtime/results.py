@@ -45,7 +45,10 @@ class RunFuture(Future[Any]):
     def result(self, timeout: float | None = None) -> Any:
         try:
             self._refuse_to_deadlock(timeout)
-            return super().result(timeout)
+            result = super().result(timeout)
+            if self._exception is not None:  # `Future` overlooks an error that is falsy, such as an empty collection
+                raise self._exception
+            return result
         except KeyboardInterrupt:
             self.cancel()
             raise

@@ -140,6 +140,8 @@ class Session:
     def check_open(self) -> None:
         if self.is_closed:
             raise Closed
+        if os.getpid() != self._pid:
+            raise RuntimeError("a forked process cannot use its parent's Runtime: make one of its own")
 
     def close(self) -> None:
         if os.getpid() != self._pid:

@@ -161,6 +161,31 @@ def test_stop_iteration_is_an_error_and_not_an_end(runtime):
         asyncio.run(wait())
 
 
+def test_a_falsy_error_is_raised(runtime):
+    class Empty(Exception):
+        def __len__(self):
+            return 0
+
+    def fail():
+        raise Empty
+
+    with pytest.raises(Empty):
+        runtime(double).run(1, fail)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_of_the_driver_gets_an_error_and_harms_nothing(processes):
+    rt = processes(double)
+    if (pid := os.fork()) == 0:
+        try:
+            rt.close()
+            rt.submit(1)
+        finally:
+            os._exit(isinstance(sys.exception(), RuntimeError))
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 1
+    assert rt.run(1) == 2
+
+
 def test_nothing_of_a_run_waits_for_the_garbage_collector(runtime, gate):
     @rr.program
     def items(x, action):

@@ -26,11 +26,11 @@ def test_the_store_stays_flat_and_results_outlive_their_actors():
     x = np.zeros(2**21, np.uint8)
     with rr.Runtime(bounce, mode="ray") as rt:
         start, kept = store_bytes(), rt.run(x, 1)
-        future, uses = rt.submit(x, 40), []
+        future, uses = rt.submit(x, 150), []
         while not future.done():
             uses.append(store_bytes())
-        np.testing.assert_array_equal(future.result(PATIENCE), bounce(x, 40))
-        assert max(uses) < start + 32 * x.nbytes
+        np.testing.assert_array_equal(future.result(PATIENCE), bounce(x, 150))
+        assert max(uses) < start + 150 * x.nbytes  # of 300 that were put; Ray frees them a hundred at a time
 
         endless, sent = rt.submit(x, -1), rt.stats()["store_bytes"]
         wait_until(lambda: rt.stats()["store_bytes"] > sent)
