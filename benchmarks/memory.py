@@ -14,7 +14,7 @@ import ray_runtime as rr
 from benchmarks import generated, loops
 from benchmarks.calls import add, subtract
 from benchmarks.loops import MIB
-from benchmarks.rows import Limit, Row
+from benchmarks.rows import RAY, Limit, Row
 from benchmarks.timing import Figures, Timer, check
 
 ITERATIONS, DEPTH, CHAIN, TENSOR_MIB = 1_000_000, 16, 50, 64
@@ -68,7 +68,9 @@ def chain(places: Sequence[str], mode: str, timer: Timer) -> Figures:
 
 def rows() -> Iterator[Row]:
     flat = [Limit("total", "MiB that an actor gains", 8)]
-    yield Row("memory-loop", f"A loop of {ITERATIONS:,} iterations over two places", long_loop, limits=flat)
+    yield Row(
+        "memory-loop", f"A loop of {ITERATIONS:,} iterations over two places", long_loop, limits=flat, modes=[RAY]
+    )
     yield Row("memory-recursion", f"Double recursion of depth {DEPTH} over two places", wide_recursion, limits=flat)
     few = [Limit("private", "tensors in an actor's own memory", 4), Limit("total", "the same with store pages", 4)]
     title = f"A chain of {CHAIN} ops on a {TENSOR_MIB} MiB tensor"

@@ -13,7 +13,7 @@ from ray.dag import MultiOutputNode
 import ray_runtime as rr
 import solve
 from benchmarks import peers
-from benchmarks.peers import DRIVER, GRAPH
+from benchmarks.peers import GRAPH
 from benchmarks.rows import Peer, Row
 from benchmarks.timing import Figures, Timer, Work
 
@@ -67,11 +67,6 @@ def graph(timer: Timer) -> Figures:
         return driven(lambda x: ray.get(compiled.execute(x)), timer)  # joining the parts copies them
 
 
-def driver(timer: Timer) -> Figures:
-    with peers.actors(MATVECS) as calls:
-        return driven(lambda x: ray.get([call.remote(x) for call in calls]), timer)
-
-
 def dask_actors(timer: Timer) -> Figures:
     from distributed import Client, LocalCluster
 
@@ -83,5 +78,5 @@ def dask_actors(timer: Timer) -> Figures:
 
 
 def rows() -> Iterator[Row]:
-    against = [Peer(GRAPH, graph, 3), Peer("Dask actors", dask_actors, 3), Peer(DRIVER, driver)]
+    against = [Peer(GRAPH, graph, 3), Peer("Dask actors", dask_actors, 3)]
     yield Row("solver", f"Conjugate gradients over {SHARDS} small shards: an iteration", ours, against)

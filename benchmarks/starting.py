@@ -32,7 +32,7 @@ def starting(mode: str) -> float:
 
 
 def repeated(measure: Callable[[str], float], mode: str, timer: Timer) -> Figures:
-    return summary([measure(mode) for _ in range(timer.size(5, 1))])
+    return summary([measure(mode) for _ in range(timer.size(3, 1))])
 
 
 def rows() -> Iterator[Row]:

@@ -19,10 +19,11 @@ MODEL = "distilbert/distilgpt2"
 
 def halves(model: gpt2.Model) -> tuple[tuple, tuple]:
     """The arguments of `Front` and `Back`. The back has one layer, since the output matrix costs as much as five."""
-    return (model.tokens, model.positions, model.layers[:-1]), (model.layers[-1:], model.final_norm, model.tokens)
+    return (model.tokens, model.positions, model.layers[:-1]), (model.layers[-1:], model.final_norm, model.output)
 
 
-def make_decoder(model: gpt2.Model, batch: int = 16) -> Callable[..., Iterator[int]]:
+def make_decoder(model: gpt2.Model, batch: int = 8) -> Callable[..., Iterator[int]]:
+    """A batch smaller than the number of prompts keeps both actors busy at once."""
     front_weights, back_weights = halves(model)
     front = rr.op(gpt2.Front, place="front", frozen=True, writes="cache", batch=batch)(*front_weights)
     back = rr.op(gpt2.Back, place="back", frozen=True, writes="cache", batch=batch)(*back_weights)

@@ -13,10 +13,11 @@ Weights = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Model:
-    tokens: np.ndarray  # the embedding of each token, and also the output matrix
+    tokens: np.ndarray
     positions: np.ndarray
     layers: list[Weights]
     final_norm: Weights
+    output: np.ndarray
     heads: int
     end_token: int
 
@@ -27,15 +28,15 @@ def download(name: str) -> Model:
 
     config = json.loads(Path(hf_hub_download(name, "config.json")).read_text())
     stored = load_file(hf_hub_download(name, "model.safetensors"))
-    weights = {key.removeprefix("transformer."): array for key, array in stored.items()}
+    weights = {key.removeprefix("transformer."): array for key, array in stored.items() if array.ndim <= 2}  # no masks
 
     def under(prefix: str) -> Weights:
-        found = {key.removeprefix(prefix): array for key, array in weights.items() if key.startswith(prefix)}
-        return {key: np.ascontiguousarray(array.T) for key, array in found.items() if array.ndim <= 2}
+        return {key.removeprefix(prefix): array for key, array in weights.items() if key.startswith(prefix)}
 
-    layers = [under(f"h.{index}.") for index in range(config["n_layer"])]
+    tokens, layers = weights["wte.weight"], [under(f"h.{index}.") for index in range(config["n_layer"])]
+    output = np.ascontiguousarray(tokens.T)  # BLAS multiplies by this much faster than by a transposed view
     return Model(
-        weights["wte.weight"], weights["wpe.weight"], layers, under("ln_f."), config["n_head"], config["eos_token_id"]
+        tokens, weights["wpe.weight"], layers, under("ln_f."), output, config["n_head"], config["eos_token_id"]
     )
 
 
@@ -58,12 +59,12 @@ class Front:
 class Back:
     """From hidden states to the logits of each sequence's next token."""
 
-    def __init__(self, layers: list[Weights], final_norm: Weights, tokens: np.ndarray) -> None:
-        self.layers, self.final_norm, self.tokens = layers, final_norm, tokens
+    def __init__(self, layers: list[Weights], final_norm: Weights, output: np.ndarray) -> None:
+        self.layers, self.final_norm, self.output = layers, final_norm, output
 
     def __call__(self, hidden: list[np.ndarray], cache: list[np.ndarray], seen: list[int]) -> list[tuple]:
         last = np.stack([states[-1] for states in transform(self.layers, hidden, cache, seen)])
-        return list(zip(project(normalise(last, self.final_norm), self.tokens), cache, strict=True))
+        return list(zip(normalise(last, self.final_norm) @ self.output, cache, strict=True))
 
 
 def transform(
@@ -91,13 +92,8 @@ def attend(rows: np.ndarray, cache: np.ndarray, seen: int) -> np.ndarray:
     return mixed.transpose(1, 0, 2).reshape(len(rows), -1)
 
 
-def project(x: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    """`x @ matrix.T`, in the order that BLAS does fastest when x has few rows."""
-    return (matrix @ x.T).T
-
-
 def linear(x: np.ndarray, weights: Weights, prefix: str) -> np.ndarray:
-    return project(x, weights[prefix + "weight"]) + weights[prefix + "bias"]
+    return x @ weights[prefix + "weight"] + weights[prefix + "bias"]
 
 
 def normalise(x: np.ndarray, weights: Weights, prefix: str = "") -> np.ndarray:

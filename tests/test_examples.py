@@ -24,18 +24,18 @@ def model():
 
     def weights(shapes):
         found = {f"{name}weight": random(*shape) for name, shape in shapes.items()}
-        return found | {f"{name}bias": random(shape[0]) / 10 for name, shape in shapes.items()}
+        return found | {f"{name}bias": random(shape[-1]) / 10 for name, shape in shapes.items()}
 
     layer = {
         "ln_1.": [WIDTH],
-        "attn.c_attn.": [3 * WIDTH, WIDTH],
+        "attn.c_attn.": [WIDTH, 3 * WIDTH],
         "attn.c_proj.": [WIDTH, WIDTH],
         "ln_2.": [WIDTH],
-        "mlp.c_fc.": [4 * WIDTH, WIDTH],
-        "mlp.c_proj.": [WIDTH, 4 * WIDTH],
+        "mlp.c_fc.": [WIDTH, 4 * WIDTH],
+        "mlp.c_proj.": [4 * WIDTH, WIDTH],
     }
-    layers = [weights(layer) for _ in range(3)]
-    return gpt2.Model(random(VOCABULARY, WIDTH), 20 * random(64, WIDTH), layers, weights({"": [WIDTH]}), HEADS, -1)
+    tokens, layers = random(VOCABULARY, WIDTH), [weights(layer) for _ in range(3)]
+    return gpt2.Model(tokens, 20 * random(64, WIDTH), layers, weights({"": [WIDTH]}), tokens.T.copy(), HEADS, -1)
 
 
 def recomputed(model, prompt, count):
