@@ -41,7 +41,15 @@ def _initialise(address: str) -> None:
             ray_embedded.start()
         else:
             _check(address)
-            ray.init(address, logging_level=logging.WARNING)
+            _attach(address)
+
+
+def _attach(address: str) -> None:
+    try:
+        ray.init(address, logging_level=logging.WARNING)
+    except ConnectionAbortedError:  # a `ray://` server sometimes fails to fork its process for a client
+        ray.shutdown()
+        ray.init(address, logging_level=logging.WARNING)
 
 
 def _ships_uv_project() -> bool:

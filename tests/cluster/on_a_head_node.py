@@ -29,7 +29,8 @@ ENTRYPOINTS = {
 def head():
     port, dashboard, client = free_port(), free_port(), free_port()
     options = [f"--dashboard-port={dashboard}", f"--ray-client-server-port={client}", '--resources={"head": 1}']
-    with head_node(port, "--num-cpus=2", *options):
+    # gRPC's fork handlers sometimes crash the process that Ray forks for a `ray://` driver.
+    with head_node(port, "--num-cpus=2", *options, GRPC_ENABLE_FORK_SUPPORT="0"):
         yield SimpleNamespace(dashboard=f"http://127.0.0.1:{dashboard}", client=f"ray://127.0.0.1:{client}")
 
 
