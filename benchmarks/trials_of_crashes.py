@@ -37,7 +37,7 @@ class Chaos:
         self._soon(self._kill)
 
     def remove_node_soon(self) -> None:
-        self.cluster.add_node(**NODE)  # which only the main thread can do
+        _add_node(self.cluster)  # which only the main thread can do
         self._soon(self._remove_node)
 
     def _soon(self, strike: Any) -> None:
@@ -67,6 +67,13 @@ class Chaos:
         return False
 
 
+def _add_node(cluster: Any) -> Any:
+    for _ in range(3):
+        with contextlib.suppress(Exception):  # on a busy machine, a raylet gives up on its agents' start
+            return cluster.add_node(**NODE)
+    return cluster.add_node(**NODE)
+
+
 def kills(mode: str, scale: float, seed: int) -> Outcome:
     """10,000 runs, with 100 kills of random actors and, on Ray, 5 node removals."""
     if mode != "ray":
@@ -74,7 +81,7 @@ def kills(mode: str, scale: float, seed: int) -> Outcome:
             return _under_fire(Chaos(rt, None, seed), scale, seed)
     with own_cluster() as cluster:
         for _ in range(2):
-            cluster.add_node(**NODE)
+            _add_node(cluster)
         places = {"a": ON_WORKERS, "b": ON_WORKERS, "c": ON_WORKERS | {"replicas": 2}}
         with rr.Runtime(walk, places=places, spread=True) as rt:
             return _under_fire(Chaos(rt, cluster, seed), scale, seed)
@@ -128,13 +135,13 @@ def recovery(mode: str, scale: float, seed: int) -> Outcome:
 def no_node(mode: str, scale: float, seed: int) -> Outcome:
     """The only node that can hold a place is removed during a run, and later comes back."""
     with own_cluster() as cluster:
-        node = cluster.add_node(**NODE)
+        node = _add_node(cluster)
         with rr.Runtime(walk, places={"b": ON_WORKERS}) as rt:
             endless = rt.submit(np.arange(8), -1)
             start = time.monotonic()
             cluster.remove_node(node, allow_graceful=False)
             error, seconds = endless.exception(PATIENCE), time.monotonic() - start
-            cluster.add_node(**NODE)
+            _add_node(cluster)
             rt.restart()
             verdict = _verdict(rt.submit(np.arange(8), 5), (np.arange(8), 5))
     figures = {"error": repr(error), "after": f"{seconds:.1f} s", "a run after rt.restart()": verdict}

@@ -11,7 +11,7 @@ from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, Self
 
 from control_flow.engine.scope import STREAM_WINDOW
-from op_kernels.identity import fingerprint
+from op_kernels.value_kinds import fingerprint
 
 _CREDIT_EVERY = STREAM_WINDOW // 2
 
