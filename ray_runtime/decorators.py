@@ -9,6 +9,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterable
+from types import MethodType
 from typing import Any, Self, overload
 
 from control_flow.specs import Contract, Definition, InstanceSpec, OpSpec, ProgramSpec, new_uid
@@ -76,6 +77,8 @@ class Instance(InstanceSpec):
         self.__definition__ = definition
         self.__ops__ = {name: Op(definition, name, contract) for name, contract in contracts.items()}
         vars(self).update(self.__ops__)
+        for name, method in self.__ops__.items():
+            vars(method)["__name__"] = name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         op: Any = self.__ops__.get("__call__")
@@ -111,6 +114,7 @@ class OpClass:
     def __init__(self, cls: type, place: str | None, frozen: bool, writes: frozenset[str], batch: int | None) -> None:
         functools.update_wrapper(self, cls, updated=())
         self.__template__ = Definition(cls.__name__, cls, place, frozen)
+        vars(self)["__init__"] = cls.__init__  # type: ignore[misc]  # for `Base.__init__(self)` in a subclass
         self.__contracts__ = _method_contracts(cls, writes, batch)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Instance:
@@ -131,9 +135,16 @@ class OpClass:
         return (self.__template__.target,)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") and name != "__init__":
+        if name.startswith("__"):
             raise AttributeError(name)
+        found = inspect.getattr_static(self.__template__.target, name)
+        if isinstance(found, classmethod):  # so that `Model.load(path)` makes an op, as `Model(...)` does
+            return MethodType(found.__func__, self)
         return getattr(self.__template__.target, name)
+
+    def __instancecheck__(self, value: object) -> bool:
+        is_op = isinstance(value, Instance) and value.__definition__.target is not None
+        return issubclass(value.__definition__.target if is_op else type(value), self.__template__.target)  # type: ignore[attr-defined]
 
 
 class Program(ProgramSpec):

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from control_flow.specs import Definition
-from op_kernels.identity import by_reference
+from op_kernels.value_kinds import by_reference
 from ray_runtime.pickling import Pickler, Purpose
 from ray_runtime.pipeline import Addition
 from ray_runtime.plan import HostPlan, Plan

@@ -9,9 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import importlib
 import io
-import marshal
 import pickle
 import sys
 import threading
@@ -25,7 +23,7 @@ import cloudpickle
 import numpy as np
 
 from control_flow.specs import Definition, ProgramSpec, new_uid
-from ray_runtime import stand_ins
+from ray_runtime import reducers, stand_ins
 from ray_runtime.decorators import Instance, Op, function_op, is_method
 from ray_runtime.users_code import is_users_module
 
@@ -35,10 +33,6 @@ _complete_classes: weakref.WeakSet[type] = weakref.WeakSet()
 _class_pickles: weakref.WeakKeyDictionary[type, tuple[str, bytes]] = weakref.WeakKeyDictionary()
 _classes_by_token: dict[str, type] = {}
 _carried: weakref.WeakKeyDictionary[Definition, bytes | None] = weakref.WeakKeyDictionary()
-_LOCKS: dict[type, Callable[[], Any]] = {
-    type(threading.Lock()): threading.Lock,
-    type(threading.RLock()): threading.RLock,
-}
 
 
 class Purpose(Enum):
@@ -82,15 +76,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented if obj.dtype.hasobject or not obj.nbytes else self._array(obj)
         if kind is FunctionType or issubclass(kind, type):
             return self._code(obj)
-        if kind is CodeType:  # cloudpickle would drop the file's name, which errors need
-            return marshal.loads, (marshal.dumps(obj),)
         if issubclass(kind, Op | Instance | ProgramSpec):
             return self._handle(obj)
         if kind is ModuleType and is_users_module(obj.__name__):
             return self._module(obj)
-        if kind in _LOCKS and self.purpose is not Purpose.VALUE:
-            return _new_lock, (kind is not type(threading.Lock()),)
-        return super().reducer_override(obj)
+        return reducers.reduce(obj, is_code=self.purpose is not Purpose.VALUE) or super().reducer_override(obj)
 
     def _array(self, array: np.ndarray[Any, Any]) -> Any:
         if self.purpose is Purpose.SURVEY:
@@ -102,6 +92,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _code(self, obj: Any) -> Any:
         if not is_users_module(obj.__module__) or obj.__module__ == "builtins":
             return super().reducer_override(obj)
+        if isinstance(obj, FunctionType) and {"registry", "dispatch"} <= vars(obj).keys():
+            return reducers.dispatching, (dict(vars(obj)["registry"]),)
         if isinstance(obj, FunctionType):
             self.functions.append(obj)
             self.names.update(_mentioned_by(obj.__code__))
@@ -116,7 +108,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Only the attributes that some code mentions: the rest may be large, or ops that nobody calls."""
         public = {name: value for name, value in vars(module).items() if not name.startswith("__")}
         self._left_out.update(public.keys() - self.names)
-        return _module, (module.__name__,), {name: value for name, value in public.items() if name in self.names}
+        return (
+            reducers.module_part,
+            (module.__name__,),
+            {name: value for name, value in public.items() if name in self.names},
+        )
 
     def _handle(self, obj: Op | Instance | ProgramSpec) -> Any:
         if isinstance(obj, ProgramSpec):
@@ -210,23 +206,6 @@ def _loader(op: Op) -> Callable[[], Op] | None:
 
 def _bare(definition: Definition) -> Definition:
     return dataclasses.replace(definition, target=None, constructor=definition.constructor and ((), {}), describe=None)
-
-
-def _module(name: str) -> ModuleType:
-    module = ModuleType(name)
-    vars(module)["__getattr__"] = functools.partial(_import_attribute, name)
-    return module
-
-
-def _import_attribute(module: str, name: str) -> Any:
-    """For a name that was computed at run time."""
-    if name.startswith("__"):
-        raise AttributeError(name)
-    return getattr(importlib.import_module(module), name)
-
-
-def _new_lock(reentrant: bool) -> Any:
-    return threading.RLock() if reentrant else threading.Lock()
 
 
 def _mentioned_by(code: CodeType) -> Iterator[str]:

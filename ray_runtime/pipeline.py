@@ -71,6 +71,9 @@ class _Compilation:
         self.met = survey.met_in(roots, f"`{getattr(roots[0], 'name', roots[0])}`")
         self.roots = [survey.chosen(root) for root in roots if isinstance(root, ProgramSpec)]
         self.module = build_module(self.met.programs.values(), self.roots, survey)
+        called = [callee for found in self.module.callees.values() for callee in found]
+        if unmet := [c for c in called if isinstance(c, OpSpec | ProgramSpec) and not self._was_met(c)]:
+            self.met = survey.met_in([roots, unmet], "a program")  # in code that Python itself has dropped as dead
         self.additions: dict[HostPlan, Addition] = {}
         self.by_place = {host.place: host for host in plan.hosts if plan.fuse or host.control}
         self.by_definition = {op.definition.uid: host for host in plan.hosts for op in host.ops}
@@ -98,6 +101,9 @@ class _Compilation:
         self.plan.programs.update(self.met.programs)
         self.plan.blocking = sorted({*self.plan.blocking, *self.module.blocking})
         return self.additions
+
+    def _was_met(self, callee: OpSpec | ProgramSpec) -> bool:
+        return callee.key in self.met.ops or callee.key in self.met.programs
 
     def _name_places(self) -> None:
         """A definition with no place gets one named after it, numbered if another has that name already."""

@@ -16,12 +16,11 @@ from control_flow.errors import ActorLostError, record
 from control_flow.specs import Contract, Definition, OpSpec
 from op_kernels import identity
 from op_kernels.python_op import PythonOp, caller, construct
+from op_kernels.value_kinds import ATOMS, by_reference
 from ray_runtime import pickling
 from ray_runtime.users_code import outside_variables
 
-BOUNDARY = Boundary(
-    identity.ATOMS, identity.own, identity.take, identity.is_sole, identity.size_of, identity.by_reference, caller
-)
+BOUNDARY = Boundary(ATOMS, identity.own, identity.take, identity.is_sole, identity.size_of, by_reference, caller)
 Methods = list[tuple[int, str | None, Contract]]  # each op's index, method and contract
 
 

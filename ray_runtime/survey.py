@@ -10,7 +10,7 @@ import numpy as np
 
 from control_flow.errors import CompileError
 from control_flow.specs import InstanceSpec, OpSpec, ProgramSpec
-from op_kernels.identity import ATOMS
+from op_kernels.value_kinds import ATOMS
 from ray_runtime.decorators import OpClass
 from ray_runtime.pickling import Pickler, Purpose
 from ray_runtime.users_code import is_users_module, outside_variables

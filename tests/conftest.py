@@ -1,9 +1,11 @@
 import contextlib
+import os
 
 import pytest
 
 import ray_runtime as rr
 
+os.environ.setdefault("RAY_ADDRESS", "local")  # never a cluster that happens to be running here
 MODES = ["inline", "multiprocessing", "ray"]
 
 

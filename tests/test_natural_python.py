@@ -1,5 +1,6 @@
 """One heap, blocking calls and the order of effects: Python as people write it."""
 
+import collections
 import contextlib
 import functools
 import linecache
@@ -465,3 +466,76 @@ def test_a_global_that_cannot_be_copied_is_named():
         rr.CompileError, match=r"test_natural_python\.py:\d+: `read` uses `rows`, which cannot be copied"
     ):
         rr.Runtime(read, mode="inline")
+
+
+def test_a_caught_error_leaves_the_heap_as_python_does(runtime):
+    @rr.program
+    def fill(out, x):
+        y = a(x)
+        out.append("too far")
+        return y
+
+    @rr.program
+    def program(x):
+        out = []
+        with contextlib.suppress(ValueError):
+            fill(out, b(x))
+        return out
+
+    assert runtime(program).run(-1) == []
+
+
+STOP = object()
+
+
+@functools.cache
+def cached(n):
+    return n if n < 2 else b(cached(n - 1))
+
+
+@functools.singledispatch
+def by_type(x):
+    return a(x)
+
+
+by_type.register(str, lambda x: b(x))
+
+
+@rr.op(frozen=True)
+class Base:
+    def __init__(self, scale):
+        self.scale = scale
+
+    @classmethod
+    def load(cls, text):
+        return cls(int(text))
+
+    def times(self, x):
+        return x * self.scale if x else STOP
+
+
+@rr.op
+class Child(Base):
+    def __init__(self):
+        Base.__init__(self, 7)
+
+
+loaded, child = Base.load("3"), Child()
+
+
+@rr.program
+def common_idioms(x):
+    ids = collections.defaultdict(lambda: len(ids))
+    y = a(x)
+    first, second = ids[y], ids["z"]
+    items = iter(range(6))
+    rows = [(a(v), list(zip(range(1), items, strict=False))) for v in items]
+    return cached(4), by_type(1), by_type("s"), loaded.times(0) is STOP, child.times(x), first, second, rows
+    return store.write("dead code")
+
+
+def test_common_idioms(runtime, mode):
+    rt = runtime(common_idioms, mode=mode)
+    assert rt.run(2) == common_idioms(2)
+    assert rt.run(2)[:7] == (8, 2, "ss", True, 14, 0, 1)
+    assert isinstance(child, Base)

@@ -89,6 +89,16 @@ def test_carried_state_stays_and_a_read_moves_to_it():
     assert traffic(decode, 0) == 0
 
 
+def test_a_call_its_read_and_its_drop_share_two_messages():
+    @rr.program
+    def decode(token):
+        for _ in range(100):
+            token = int(b(np.arange(1000) % 7 if token < 0 else a(np.arange(1000) + token)).argmin())
+        return token
+
+    assert traffic(decode, 0, counter="messages") < 250
+
+
 WEIGHTS = np.ones(10_000)
 
 

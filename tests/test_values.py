@@ -212,3 +212,10 @@ def test_take_moves_only_what_nobody_else_can_reach():
     shared = [np.ones(10)]
     assert not np.shares_memory(identity.take([shared], 0)[0], shared[0])
     assert not np.shares_memory(identity.take([shared[0][:]], 0), shared[0])
+
+
+def test_a_tree_with_links_to_its_parents_crosses_whole(runtime):
+    root = State([np.ones(2)])
+    root.cache.append(State([root]))
+    for tree in (runtime(round_trip).run(root), round_trip(root)):
+        assert tree.cache[1].cache[0] is tree is not root

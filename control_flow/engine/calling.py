@@ -157,7 +157,7 @@ class Calling(Heap):
     def _unknown(self, callee: OpSpec | ProgramSpec) -> Route:
         raise RuntimeError(
             f"op `{callee.name}` has no actor in this runtime. "
-            "Make ops and their instances before the Runtime, not inside a program."
+            "Make and import ops, and their instances, outside the program and before the Runtime."
         )
 
 

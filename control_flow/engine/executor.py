@@ -57,13 +57,11 @@ class Executor:
             del self.slots[drop.id]
 
     def run_ready(self) -> None:
-        """Runs the calls that are ready now, until the clock says that the mailbox is due a look."""
+        """Runs the calls that are ready, until the clock says that the mailbox is due a look."""
         host, ready = self.host, self.ready
         host.clock.due = False
-        remaining = len(ready)
-        while remaining > 0:
+        while ready:
             job = ready.popleft()
-            remaining -= 1
             host.running = job.run
             kernel = self.kernels.get(job.op)
             failure = _failure_among(job.args)
@@ -72,7 +70,7 @@ class Executor:
             elif kernel is None:
                 host.start_program(job)
             elif kernel.batch:
-                remaining -= self._run_batch(job, kernel, kernel.batch)
+                self._run_batch(job, kernel, kernel.batch)
             else:
                 self._run(job, kernel)
             if host.clock.due:
@@ -80,7 +78,7 @@ class Executor:
 
     def _run(self, job: Job, kernel: Kernel) -> None:
         host = self.host
-        if host.runs_with_mail and (job.run in host.runs_with_mail or not self._quick.get(job.op)):
+        if job.run in host.runs_with_mail or (not self._quick.get(job.op) and host.has_mail):
             host.flush()
         start = host.clock.now()
         try:
@@ -91,8 +89,7 @@ class Executor:
         self._quick[job.op] = host.clock.now() - start < QUICK
         self.complete(job, box)
 
-    def _run_batch(self, first: Job, kernel: Kernel, limit: int) -> int:
-        """Returns how many calls joined the first."""
+    def _run_batch(self, first: Job, kernel: Kernel, limit: int) -> None:
         waiting = (job for job in self.ready if job.op == first.op and _failure_among(job.args) is None)
         joined = dict.fromkeys(islice(waiting, limit - 1))
         others = [job for job in self.ready if job not in joined]
@@ -111,7 +108,6 @@ class Executor:
                 record(box[0], kernel.where)
                 box = [Failure(box[0])]
             self.complete(job, box)
-        return len(joined)
 
     def complete(self, job: Job, values: list[Any]) -> None:
         """`values` holds the result or a failure, and is the only reference to it."""
@@ -134,7 +130,7 @@ class Executor:
                 elif failure is None:
                     replies.append(pack(value, to))
         packed: Any = failure and pack(failure, job.caller)
-        post(job.caller, messages.Done(job.run, job.id, replies, packed))
+        post(job.caller, messages.Done(job.run, job.id, replies, packed), bool(replies or failure))
 
     def _slot(self, run: int, id: int) -> Cell:
         slot = self.slots.get(id)

@@ -95,7 +95,7 @@ class Fiber:
 
     def settle(self) -> None:
         """Makes it safe to change the heap, and sends the calls that have been made so far."""
-        if self.borrowed:
+        if self.borrowed or self.scope.is_caught:
             self.barrier()
         self.join()
         self.unsettled = False

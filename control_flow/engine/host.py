@@ -51,7 +51,8 @@ class Host:
         self.running: int | None = None
         self.runs_with_mail: set[int] = set()
         self.hub = getcurrent()
-        self._outbox: dict[int, list[Message]] = {}
+        self.outbox: dict[int, list[Message]] = {}
+        self._drops: dict[int, list[Message]] = {}
         self._ended = messages.Ended(0, frozenset())
         self._idle: list[greenlet] = []
         self._starting: list[Strand] = []
@@ -71,7 +72,7 @@ class Host:
 
     @property
     def has_mail(self) -> bool:
-        return bool(self.runs_with_mail or self.issuer.expired)
+        return bool(self.runs_with_mail or self.outbox or self.issuer.expired)
 
     def receive(self, sender: int, batch: list[Any]) -> None:
         for message in batch:
@@ -92,23 +93,34 @@ class Host:
         if self.executor.ready:
             self.executor.run_ready()
         self.running = None
-        self.flush()
+        self.flush(ends_round=True)
 
     def resume_paused(self) -> None:
         self.runnable.append(self.paused.popleft())
 
-    def post(self, to: int, message: Any) -> None:
-        self.runs_with_mail.add(message.run)
-        if to in self._outbox:
-            self._outbox[to].append(message)
+    def post(self, to: int, message: Any, is_urgent: bool = True) -> None:
+        """Mail is urgent if another place could be working on it."""
+        if is_urgent:
+            self.runs_with_mail.add(message.run)
+        if to in self.outbox:
+            self.outbox[to].append(message)
         else:
-            self._outbox[to] = [message]
+            self.outbox[to] = [message]
 
-    def flush(self) -> None:
-        if self.issuer.unsent or self.issuer.expired:
+    def flush(self, ends_round: bool = False) -> None:
+        """Within a round, a drop goes only along with other mail."""
+        if self.issuer.unsent:
             self.issuer.dispatch()
-        if self._outbox:
-            outbox, self._outbox = self._outbox, {}
+        expired = self.issuer.expired
+        while expired:
+            run, id, holders = expired.popleft()
+            for holder in holders:
+                self._drops.setdefault(holder, []).append(messages.Drop(run, id))
+        if self._drops:
+            for to in [to for to in self._drops if ends_round or to in self.outbox]:
+                self.outbox.setdefault(to, []).extend(self._drops.pop(to))
+        if self.outbox:
+            outbox, self.outbox = self.outbox, {}
             for to, batch in outbox.items():
                 self.port.send(to, batch)
         self.runs_with_mail.clear()

@@ -90,29 +90,29 @@ class Issuer:
         cell.waiters.clear()
 
     def dispatch(self) -> None:
-        post = self.host.post
-        for job in self.unsent:
-            arrows, coming = [], []
-            for cell in job.outputs:
-                cell.sent = True
-                if cell.coming:
-                    coming.append(cell)
-                    arrows.append([*cell.holders, self.here])
-                else:
-                    self._lease(job.scope, cell, job.host)
-                    arrows.append([*cell.holders])
-            post(
-                job.host,
-                messages.Call(job.run, job.id, job.op, job.args, job.keywords, job.unpacks, arrows, job.context),
-            )
-            del cell  # or it would outlive the program's last use of it
-            job.outputs, job.args, job.pins = coming, [], []
-            self.awaited[job.id] = job
+        for job in self.unsent:  # which grows, as calls that follow these are released
+            self._send(job)
         self.unsent.clear()
-        while self.expired:
-            run, id, holders = self.expired.popleft()
-            for holder in holders:
-                post(holder, messages.Drop(run, id))
+
+    def _send(self, job: Job) -> None:
+        arrows, coming = [], []
+        for cell in job.outputs:
+            cell.sent = True
+            if cell.coming:
+                coming.append(cell)
+                arrows.append([*cell.holders, self.here])
+            else:
+                self._lease(job.scope, cell, job.host)
+                arrows.append([*cell.holders])
+            for follower in cell.followers:
+                follower.missing -= 1
+                if not follower.missing:
+                    self.unsent.append(follower)
+            cell.followers = ()
+        call = messages.Call(job.run, job.id, job.op, job.args, job.keywords, job.unpacks, arrows, job.context)
+        self.host.post(job.host, call)
+        job.outputs, job.args, job.pins = coming, [], []
+        self.awaited[job.id] = job
 
     def release(self, scope: Scope) -> None:
         """Drops what is still kept for a scope that has ended, such as cells in a cycle of garbage."""
@@ -156,6 +156,9 @@ class Issuer:
                 self.host.post(cell.source, messages.Forward(cell.run, cell.id, to))
             job.args[index] = messages.Slot(cell.id)
             job.pins.append(cell)
+            if not cell.sent:  # it could not run sooner, and this way the two leave together
+                job.missing += 1
+                cell.followers = (*cell.followers, job)
 
     def _for_remote(self, job: Job, cell: Cell) -> messages.Packed:
         """A HELD cell as an argument. A large value stays with the receiver for as long as the cell lives."""

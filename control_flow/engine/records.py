@@ -25,8 +25,8 @@ class Cell:
     """
 
     __slots__ = (
-        *("coming", "depth", "dropped", "holders", "id", "lease", "run", "sent", "source", "state", "value"),
-        "waiters",
+        *("coming", "depth", "dropped", "followers", "holders", "id", "lease", "run", "sent", "source", "state"),
+        *("value", "waiters"),
     )
 
     depth: int  # of a PACKED cell's nesting
@@ -41,6 +41,7 @@ class Cell:
         self.value = value
         self.waiters: list[Any] = []  # strands, hosts to send it to, and (call, argument index) pairs
         self.holders: Any = ()  # the other hosts that keep its value, or will
+        self.followers: tuple[Job, ...] = ()  # calls that need it, and leave when its own call does
         self.coming = False  # it will be filled here
         self.sent = False  # its call has left, so a new arrow needs a message
 

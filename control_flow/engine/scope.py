@@ -24,6 +24,7 @@ class Scope:
         self.forks = 0
         self.credit = STREAM_WINDOW
         self.has_effects = False
+        self.is_caught = False  # its caller may go on after an error, so the heap must then be as Python leaves it
         self.aborted = False
         self.cancelled = False
         self.failure: tuple[int, BaseException, list[Line]] | None = None

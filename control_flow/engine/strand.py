@@ -74,6 +74,7 @@ class Strand(Calling):
             args[:] = self.host.boundary.own(args)
         inner = Strand(self.host, Scope(self.scope.run, self.scope.context))
         inner.greenlet, inner.depth, inner.scope.has_effects = self.greenlet, self.depth, self.scope.has_effects
+        inner.scope.is_caught = program.place is None
         self.host.scopes.add(inner.scope)
         token = self.host.boundary.caller.set(inner)
         try:

@@ -229,7 +229,7 @@ class Expressions:
         calls = [callee for part in subtrees(expr) for callee in self.candidates.get(part, [])]
         may_wait = self.effects.of([expr], past_calls=True) <= Effect.SLOW
         may_wait &= all(isinstance(callee, OpSpec) or self.is_pure(callee) for callee in calls)
-        may_wait &= not any(isinstance(part, ast.NamedExpr) for part in subtrees(expr))
+        may_wait &= not any(isinstance(part, ast.NamedExpr) or self._may_consume(part) for part in subtrees(expr))
         expr.generators[0].iter, first = ast.Constant(None), self.value(expr.generators[0].iter)
         renamed(expr, {old: self.temporary() for old in sorted(mentioned(g.target for g in expr.generators))})
         expr.generators[0].iter = first
@@ -242,6 +242,13 @@ class Expressions:
             result = self._element(expr, rows, may_wait)
         self._group = outer_group
         self.bind(name, ast.copy_location(result, expr))
+
+    def _may_consume(self, part: ast.AST) -> bool:
+        """Whether this is a builtin that may advance an iterator that one of the function's variables holds."""
+        if not isinstance(part, ast.Call) or self.effects.known_callees.get(part.func) not in _CONSUMERS:
+            return False
+        iterates = len(part.args) == 1 and not self.has_call(part)
+        return iterates and not self.scope.variables.isdisjoint(mentioned(part.args))
 
     def _generators(self, expr: Comprehension) -> Region:
         """Emits the loops and filters, and returns the innermost region."""

@@ -33,17 +33,19 @@ def _calls_first(region: Region, known: dict[ast.AST, str]) -> Region:
     results: set[str] = set()  # may be on their way
     read: set[str] = set()  # by the waiting nodes
     written: set[str] = set()
+    touched: set[str] = set()  # what they may change by only looking at it
     for node in region:
-        reads, writes = set(inputs(node)), {*node.outputs, *bound(strict_source(node))}
-        if node.effect == Effect.SLOW and any(_may_hide_state(part, known) for part in subtrees(*strict_source(node))):
-            writes.add(_HIDDEN_STATE)
+        source = strict_source(node)
+        reads, looks, writes = set(inputs(node)), set(needed(source)), {*node.outputs, *bound(source)}
+        touches = {name for part in subtrees(*source) for name in _touched_by(part, known)}
         if not _is_movable(node):
             ordered += [*waiting, node]
-            waiting, read, written = [], set(), set()
-        elif reads & written or writes & read or writes & written or results.intersection(needed(strict_source(node))):
+            waiting, read, written, touched = [], set(), set(), set()
+        elif reads & written or writes & read or writes & written or looks & results or (looks | touches) & touched:
             waiting.append(node)
             read |= reads
             written |= writes
+            touched |= touches
         else:
             ordered.append(node)
         if isinstance(node, Call) or (isinstance(node, Bind | Pack | Unpack) and reads & results):
@@ -51,8 +53,18 @@ def _calls_first(region: Region, known: dict[ast.AST, str]) -> Region:
     return ordered + waiting
 
 
-def _may_hide_state(part: ast.AST, known: dict[ast.AST, str]) -> bool:
-    return isinstance(part, ast.comprehension) or (isinstance(part, ast.Call) and "." not in known.get(part.func, ""))
+def _touched_by(part: ast.AST, known: dict[ast.AST, str]) -> list[str]:
+    """Looking can advance an iterator, fill a defaultdict, or call a method that is only named like an array's."""
+    match part:
+        case ast.Subscript(value=ast.Name(id=name)) if not isinstance(part.slice, ast.Constant | ast.Slice):
+            return [name]
+        case ast.Compare(ops=[ast.In() | ast.NotIn()]):
+            return needed(part.comparators)
+        case ast.comprehension() | ast.Starred():
+            return [_HIDDEN_STATE, *needed([part])]
+        case ast.Call() if "." not in known.get(part.func, "") and known.get(part.func) not in ("int", "float", "len"):
+            return [_HIDDEN_STATE, *needed(part.args)]
+    return []
 
 
 def _is_movable(node: Node) -> bool:

@@ -11,6 +11,7 @@ import ast
 from collections import Counter
 from collections.abc import Iterable
 from types import CodeType
+from typing import Any
 
 from control_flow.graph import TEMPORARY, Function
 from control_flow.passes.lowering import Block
@@ -75,7 +76,18 @@ def _compile(function: Function, signature: ast.arguments, body: Code, free: set
     _locate(module, function.tree)
     flags = original.co_flags & future_flags.annotations.compiler_flag
     code = _inner(_inner(compile(module, original.co_filename, "exec", flags, dont_inherit=True)))
-    return code.replace(co_name=original.co_name, co_qualname=original.co_qualname)
+    return _requalified(code, code.co_qualname, original.co_qualname).replace(co_name=original.co_name)
+
+
+def _requalified(code: CodeType, old: str, new: str) -> CodeType:
+    """So that functions and classes made in a kernel have the names that the program would give them."""
+
+    def rename(value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return _requalified(value, old, new)
+        return new + value[len(old) :] if isinstance(value, str) and value.startswith(old) else value
+
+    return code.replace(co_qualname=rename(code.co_qualname), co_consts=tuple(map(rename, code.co_consts)))
 
 
 def _inner(code: CodeType) -> CodeType:

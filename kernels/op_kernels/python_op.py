@@ -15,7 +15,8 @@ from numpy import ndarray
 from control_flow.actors import apply
 from control_flow.errors import users_lines
 from control_flow.specs import Definition, OpSpec
-from op_kernels.identity import ATOMS, BORROW_FROM, Watch, lend, own, size_of, take
+from op_kernels.identity import BORROW_FROM, lend, own, size_of, take
+from op_kernels.value_kinds import ATOMS, Watch
 
 INSIDE_OP = object()
 caller: ContextVar[Any] = ContextVar("caller", default=None)

@@ -16,7 +16,7 @@ from numpy import generic, ndarray
 from control_flow.engine.records import Failure
 from control_flow.errors import RemoteError
 from control_flow.messages import DRIVER, Failed, Flat, Packed, Pickled, SmallTensor, Tensor
-from op_kernels.identity import by_reference
+from op_kernels.value_kinds import by_reference
 from ray_runtime import pickling
 from ray_runtime.pickling import Pickler, Purpose
 

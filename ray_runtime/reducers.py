@@ -1,0 +1,68 @@
+"""How to copy things that are common in users' modules, and that cloudpickle refuses or changes."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import marshal
+import threading
+from collections.abc import Callable
+from types import CodeType, ModuleType
+from typing import Any
+
+from control_flow.specs import new_uid
+from ray_runtime.users_code import is_users_module
+
+_CACHED = type(functools.cache(len))
+_LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
+_sentinels: dict[str, object] = {}
+_tokens: dict[object, str] = {}
+
+
+def reduce(obj: Any, is_code: bool) -> tuple[Any, ...] | None:
+    """`is_code` says that `obj` is among globals and closures, not in an argument or result."""
+    kind = type(obj)
+    if kind is CodeType:  # cloudpickle would drop the file's name, which errors need
+        return marshal.loads, (marshal.dumps(obj),)
+    if kind is _CACHED and is_users_module(obj.__module__):
+        return _cached, (obj.__wrapped__, obj.cache_parameters())
+    if kind is object and (is_code or obj in _tokens):  # `STOP = object()` must stay one object
+        _sentinels[_tokens.setdefault(obj, new_uid())] = obj
+        return _sentinel, (_tokens[obj],)
+    if kind in (_LOCK, _RLOCK) and is_code:
+        return _new_lock, (kind is _RLOCK,)
+    return None
+
+
+def dispatching(registry: dict[type, Callable[..., Any]]) -> Callable[..., Any]:
+    function = functools.singledispatch(registry[object])
+    for kind, implementation in registry.items():
+        function.register(kind, implementation)
+    return function
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _sentinel(token: str) -> object:
+    found = _sentinels.setdefault(token, object())
+    _tokens[found] = token
+    return found
+
+
+def module_part(name: str) -> ModuleType:
+    module = ModuleType(name)
+    vars(module)["__getattr__"] = functools.partial(_import_attribute, name)
+    return module
+
+
+def _import_attribute(module: str, name: str) -> Any:
+    """For a name that was computed at run time."""
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(importlib.import_module(module), name)
+
+
+def _new_lock(reentrant: bool) -> Any:
+    return threading.RLock() if reentrant else threading.Lock()
