@@ -30,6 +30,13 @@ class _Bundle(NamedTuple):
     seats: list[Seat]  # one for each bundle of the group, which Ray places all together or not at all
 
 
+class _Outlook(NamedTuple):
+    reason: str  # why there is no room yet
+    helper: str  # what may change that
+    quiet: float  # seconds before the user is told
+    limit: float  # and before we give up
+
+
 class Reservations:
     def __init__(self, spread: bool, start_timeout: float) -> None:
         self._strategy = "SPREAD" if spread else "PACK"
@@ -82,16 +89,22 @@ class Reservations:
     def _wait_for_room(self, is_ready: IsReady, seats: list[Seat]) -> None:
         start, has_told = time.monotonic(), False
         while not is_ready(_POLL_SECONDS):
-            unmet, can_grow = ray_capacity.unmet(seats), ray_capacity.is_autoscaling()
-            limit = self._start_timeout if can_grow else 0 if unmet else min(_BUSY_SECONDS, self._start_timeout)
-            waited, reason = time.monotonic() - start, unmet or ray_capacity.in_use(seats)
-            if waited >= limit and not (unmet is None and is_ready(0)):
-                raise Unschedulable(reason + (f" Gave up after {limit:g} s (start_timeout)." if can_grow else ""))
-            if not has_told and (unmet or waited > _QUIET_SECONDS):
+            outlook, waited = self._outlook(seats), time.monotonic() - start
+            if waited >= outlook.limit and not is_ready(0):
+                gave_up = f" Gave up after {outlook.limit:g} s (start_timeout)."
+                raise Unschedulable(outlook.reason + gave_up * (outlook.limit == self._start_timeout))
+            if not has_told and waited > outlook.quiet:
                 has_told = True
-                logger.warning(
-                    "Waiting up to %g s for the %s: %s", limit, "autoscaler" if can_grow else "cluster", reason
-                )
+                logger.warning("Waiting up to %g s for the %s: %s", outlook.limit, outlook.helper, outlook.reason)
+
+    def _outlook(self, seats: list[Seat]) -> _Outlook:
+        unmet = ray_capacity.unmet(seats)
+        reason = unmet or ray_capacity.in_use(seats)
+        if not unmet and not any(seat.options.demand for seat in seats):  # they fit anywhere, so Ray is only slow
+            return _Outlook(reason, "cluster", _BUSY_SECONDS, self._start_timeout)
+        if ray_capacity.is_autoscaling():
+            return _Outlook(reason, "autoscaler", 0 if unmet else _QUIET_SECONDS, self._start_timeout)
+        return _Outlook(reason, "cluster", _QUIET_SECONDS, 0 if unmet else min(_BUSY_SECONDS, self._start_timeout))
 
 
 @contextlib.contextmanager
