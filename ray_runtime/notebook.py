@@ -6,6 +6,7 @@ running a cell again would leave the old actors behind.
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import gc
 import html
@@ -22,7 +23,9 @@ from ray_runtime.fleet import ActorInfo
 
 _CLOSED = "<Runtime, closed>"
 _HISTORY = re.compile(r"_{1,3}|_\d+")
+_WAKE_EVERY = 0.1  # seconds
 _runtimes: weakref.WeakSet[Any] = weakref.WeakSet()
+_alarms: list[asyncio.TimerHandle] = []  # at most one
 
 
 def table(title: str, actors: Sequence[ActorInfo]) -> str:
@@ -40,14 +43,30 @@ def watch(runtime: object) -> None:
     if (shell := _shell()) is not None:
         _runtimes.add(runtime)
         if _after_cell not in shell.events.callbacks["post_run_cell"]:
+            shell.events.register("pre_run_cell", _stay_awake)
             shell.events.register("post_run_cell", _after_cell)
+        _stay_awake()
 
 
 def _shell() -> Any:
     return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
+def _stay_awake(cell: object = None) -> None:
+    """ipykernel acts on an interrupt during `await` only when its loop next wakes, which a long run never makes it."""
+    if threading.current_thread() is threading.main_thread():
+        _cancel_alarm()
+        with contextlib.suppress(RuntimeError):  # a terminal has no loop
+            _alarms.append(asyncio.get_running_loop().call_later(_WAKE_EVERY, _stay_awake))
+
+
+def _cancel_alarm() -> None:
+    while _alarms:
+        _alarms.pop().cancel()
+
+
 def _after_cell(result: Any) -> None:
+    _cancel_alarm()
     _print_to_the_running_cell()
     shell = _shell()
     named = {id(value) for name, value in shell.user_ns.items() if not _HISTORY.fullmatch(name)}

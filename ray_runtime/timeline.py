@@ -131,7 +131,10 @@ class Trace:
 def _source(line: Line | None) -> Json:
     if line is None:
         return {}
-    return {"source": f"{line.file}:{line.number}", "code": linecache.getline(line.file, line.number).strip()}
+    file, number, _ = line
+    while (code := linecache.getline(file, number).strip()).startswith("@"):  # a function starts at its decorators
+        number += 1
+    return {"source": f"{file}:{number}", "code": code}
 
 
 def _pair(tracks: dict[int, Track]) -> Iterator[Flight]:

@@ -153,7 +153,7 @@ class _TracedOp:
 
     def _note(self, start: int, calls: int) -> None:
         tracer = self._tracer
-        tracer.latest = self._line
+        tracer.latest = self._line or tracer.latest
         tracer.events.append(Event("op", self._name, start, time_ns(), tracer.host.running, self._line, calls))
 
 

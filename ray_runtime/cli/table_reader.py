@@ -48,6 +48,10 @@ class Table:
         )
         if "tensor" in kind and not isinstance(field.type, pa.FixedShapeTensorType):  # it would be read as flat
             raise Mistake(f"column {column!r} is a {kind}. Store it as nested lists or arrow.fixed_shape_tensor.")
+        # pyarrow writes a permutation as the inverse of the one that it reads, so only some are beyond doubt.
+        order = getattr(field.type, "permutation", None) or []
+        if order != np.argsort(order).tolist():
+            raise Mistake(f"column {column!r} has its axes permuted, {order}. Store it from np.ascontiguousarray.")
 
     def _reading(self) -> contextlib.AbstractContextManager[None]:
         return mistakes(f"{self.path} cannot be read: ", pa.ArrowException, OSError)
