@@ -78,8 +78,15 @@ class Recovery:
         self.replays.stop_runs(member.index, is_crash=reason is None)
         return in_thread(self._replace, member, member.life, member.turn, reason)
 
-    def bring_up(self, members: list[Member]) -> None:
-        """On the driver's thread. The others hear of an actor only now, so no mail reaches it before its ops do."""
+    def welcome(self, members: list[Member]) -> None:
+        """On the driver's thread. One that died while the others were starting had no state to lose."""
+        self._bring_up(members)
+        for member in members:
+            if member.life.cause is not None:
+                self.take_down(member, member.life.cause)
+
+    def _bring_up(self, members: list[Member]) -> None:
+        """The others hear of an actor only now, so no mail reaches it before its ops do."""
         for member in members:
             member.is_up = True
             self._roster.down.discard(member.index)
@@ -87,9 +94,6 @@ class Recovery:
         for member, learnt in self._fleet.introduce().items():
             self._roster.uninformed[member.index] += 1
             learnt.add_done_callback(partial(self._on_learnt, member.index))
-        for member in members:
-            if member.life.cause is not None:
-                self.take_down(member)
 
     def _on_learnt(self, host: int, answer: Future[Any]) -> None:
         def reopen() -> None:
@@ -162,7 +166,7 @@ class Recovery:
         if member.life.cause is not None:
             raise Died(member.life.cause)
         if member.turn == turn:
-            self.bring_up([member])
+            self._bring_up([member])
 
     def _give_up(self, member: Member, turn: int, why: str) -> None:
         if member.turn == turn:

@@ -15,7 +15,7 @@ from control_flow.specs import InstanceSpec, OpSpec, ProgramSpec
 from op_kernels.identity import own, size_of
 from ray_runtime.adoption import undone_on_error
 from ray_runtime.dispatcher import Dispatcher
-from ray_runtime.fleet import Fleet
+from ray_runtime.fleet import Fleet, Member
 from ray_runtime.launchers.base import Launcher
 from ray_runtime.pipeline import Addition, compile_into
 from ray_runtime.places import parse_places
@@ -161,7 +161,7 @@ class Session:
         self._watchdog.thread.start()
         atexit.register(self.close)  # after Ray's own, so that it runs before
         try:
-            self._grow(additions)
+            self._open(self.fleet.grow(self._survey, additions))
         except BaseException:
             self.close()
             raise
@@ -200,9 +200,8 @@ class Session:
                 raise unsendable(value, error) from error
         return packed, total, met
 
-    def _grow(self, additions: dict[HostPlan, Addition]) -> None:
-        new = self.fleet.grow(self._survey, additions)
-        self.dispatcher.call(lambda: self.recovery.bring_up(new))
+    def _open(self, new: list[Member]) -> None:
+        self.dispatcher.call(lambda: self.recovery.welcome(new))
         self._entries = dict(self.plan.entries)
 
     def _entries_of(self, met: list[Any]) -> list[Entry]:
@@ -218,4 +217,5 @@ class Session:
         with self.fleet.changing:
             if new := [target for target in targets if target.key not in self._entries]:
                 with undone_on_error(self.plan):
-                    self._grow(compile_into(self.plan, self._survey, new))
+                    members = self.fleet.grow(self._survey, compile_into(self.plan, self._survey, new))
+                self._open(members)

@@ -3,9 +3,11 @@
 import asyncio
 import gc
 import os
+import signal
 import sys
 import tempfile
 import threading
+import time
 import weakref
 from concurrent.futures import Future
 
@@ -81,6 +83,26 @@ def test_closing_during_a_replacement_leaves_nothing(leaves_nothing):
 def test_a_start_that_fails_says_why_and_leaves_nothing(leaves_nothing, mode, action, error, text):
     with pytest.raises(error, match=text):
         rr.Runtime(add_one, Built(action), mode=mode)
+
+
+def test_an_actor_that_dies_while_another_is_still_starting_is_replaced(processes, tmp_path):
+    @rr.op(place="early")
+    class Early:
+        def __init__(self):
+            (tmp_path / "pid").write_text(str(os.getpid()))
+            (tmp_path / "built").touch()
+
+        def __call__(self):
+            return "whole"
+
+    def kill_the_other():
+        wait_until((tmp_path / "built").exists)
+        time.sleep(0.5)  # for it to say that it has started
+        os.kill(pid := int((tmp_path / "pid").read_text()), signal.SIGKILL)
+        wait_until(lambda: has_ended(pid))
+        time.sleep(0.1)
+
+    assert processes(Early(), Built(kill_the_other)).run() == "whole"
 
 
 def test_dropping_a_runtime_closes_it_once_its_runs_have_ended(leaves_nothing, gate):
