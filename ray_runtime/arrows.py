@@ -62,6 +62,8 @@ class _Walker:
                 self._send(passed_on(node), self._home, state)
             case Call():
                 self._assign(node, self._call(node, state), state)
+            case graph.Bind(targets=[target], items=[ast.Name(id=name)]) if target in self._placement.lazy:
+                state[target] = self._origins(name, state)
             case graph.Move():
                 passed = [self._origins(name, state) for name in passed_on(node)]
                 self._assign(node, {host: maker for origins in passed for host, maker in origins.items()}, state)
@@ -99,13 +101,14 @@ class _Walker:
         return {route.host: f"{route.name}(…)" for route in routes}
 
     def _assign(self, node: Node, origins: Origins, state: State) -> None:
-        state.update(dict.fromkeys(node.outputs, origins))
+        state.update((name, dict(origins)) for name in node.outputs)
         self._bring([name for name in node.outputs if name not in self._placement.lazy], state)
 
     def _bring(self, names: list[str], state: State) -> None:
         self._send(names, self._home, state)
-        for name in names:
-            state.pop(name, None)
+        brought = {id(state[name]) for name in names if name in state}  # aliases share their origins
+        for name in [name for name, origins in state.items() if id(origins) in brought]:
+            del state[name]
 
     def _send(self, names: list[str], to: int, state: State, form: str = "{}") -> None:
         for name in names:

@@ -47,6 +47,14 @@ def choose(x):
     return c(y)
 
 
+@rr.program(place="home")
+def alias(x):
+    y = a(x)
+    z = y
+    y += 1
+    return b(z)
+
+
 @rr.program
 def route(x):
     return c(experts[a(x).argmax()](x))
@@ -85,6 +93,7 @@ def test_places_are_in_program_order():
 def test_arrows_follow_a_variable_through_rebinding_branches_and_loops():
     assert data_arrows(chain) == {("home", "c"), ("c", "a"), ("a", "b"), ("b", "home")}
     assert data_arrows(choose) == {("home", "a"), ("home", "b"), ("a", "c"), ("b", "c"), ("c", "home")}
+    assert data_arrows(alias) == {("home", "a"), ("a", "home"), ("home", "b"), ("b", "home")}
     assert data_arrows(loop) == {("home", "a"), ("a", "b"), ("b", "a"), ("b", "home")}
 
 
@@ -136,5 +145,5 @@ def test_boxes_are_apart_and_inside_the_picture(program, fuse):
     picture = drawn(program, fuse)
     boxes = [[float(box.get(key)) for key in ("x", "y", "width", "height")] for box in of_class(picture, "actor")]
     assert all(x + w < int(picture.get("width")) and y + h < int(picture.get("height")) for x, y, w, h in boxes)
-    for (x, y, w, h), (x2, y2, w2, _) in itertools.combinations(boxes, 2):
+    for (x, y, _, h), (x2, y2, w2, _) in itertools.combinations(boxes, 2):
         assert x2 + w2 < x or y + h < y2
