@@ -69,6 +69,12 @@ def stall(i):
         time.sleep(600)
     return i
 
+@rr.program
+def chatty(n):
+    for i in range(n):
+        print("working")
+        yield echo([i])
+
 @rr.op
 def wide(i):
     return np.full(2**16, i)
@@ -200,6 +206,15 @@ def test_a_generator_prints_each_item_and_saves_them_all(cli):
     assert cli("run work.py:halves 8 3").out == "4.0\n2.0\n1.0\n"
     cli("run work.py:halves x.npy 2 -o all.npy")
     assert np.load("all.npy").tolist() == [[1.5, 2], [0.75, 1]]
+
+
+def test_what_a_program_prints_stays_out_of_piped_json(cli):
+    assert cli("run work.py:chatty 2 -o -") == (0, "[0]\n[1]\n", "working\nworking\n")
+
+
+def test_a_timeout_fails_the_run(cli):
+    code, _, err = cli("run work.py:shrink inf --timeout 0.05")
+    assert code == 1 and "TimeoutError: `shrink` did not end within 0.05 s" in err
 
 
 def test_a_target_imports_its_neighbours_and_needs_no_name_if_it_has_one_program(cli):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import click
 import msgspec
@@ -26,16 +26,16 @@ def check(path: Path) -> None:
         check_writable(path)
 
 
-def deliver(named: Named, path: Path | None) -> None:
+def deliver(named: Named, path: Path | None, terminal: TextIO) -> None:
     """A result that cannot be saved is printed whole, since it may have taken long to make."""
     if path is None:
-        click.echo(_text(named))
+        click.echo(_text(named), terminal)
         return
     try:
-        _save(named, path)
+        _save(named, path, terminal)
     except (OSError, TypeError, ValueError) as error:
         with np.printoptions(threshold=2**62, floatmode="unique"):
-            click.echo(_text(named))
+            click.echo(_text(named), terminal)
         raise Mistake(f"the result was printed, since it cannot be saved as {path}: {one_line(error)}") from None
 
 
@@ -47,9 +47,9 @@ def portable(array: Any) -> Any:
     return np.array(array.tolist(), str).reshape(array.shape) if is_text else array
 
 
-def _save(named: Named, path: Path) -> None:
+def _save(named: Named, path: Path, terminal: TextIO) -> None:
     if path == STDOUT:
-        click.echo(_json(named).decode())
+        click.echo(_json(named).decode(), terminal)
         return
     with replacing(path) as draft:
         _WRITERS[path.suffix.lower()](named, draft, path.suffix.lower())

@@ -96,8 +96,10 @@ def _once(request: Request, target: Target, args: list[Any], kwargs: dict[str, A
     target.check(args, kwargs)
 
     def work(runtime: Runtime) -> int:
-        for result in _results(runtime, target, request.output, args, kwargs):
-            outputs.deliver(target.named(result), request.output)
+        terminal = sys.stdout  # what ops print must stay out of piped JSON
+        with contextlib.redirect_stdout(sys.stderr if request.output == outputs.STDOUT else terminal):
+            for result in _results(runtime, target, request.output, args, kwargs):
+                outputs.deliver(target.named(result), request.output, terminal)
         return 0
 
     return work
@@ -108,9 +110,7 @@ def _results(
 ) -> Iterator[Any]:
     """A generator's items are shown as they come, but saved as one list."""
     if not target.is_generator:
-        with contextlib.redirect_stdout(sys.stderr) if output == outputs.STDOUT else contextlib.nullcontext():
-            result = runtime.run(*args, **kwargs)
-        yield result
+        yield runtime.run(*args, **kwargs)
     elif output in (None, outputs.STDOUT):
         yield from runtime.stream(*args, **kwargs)
     else:

@@ -146,7 +146,7 @@ def _as_a_script(path: Path) -> Iterator[None]:
     except SystemExit:
         raise Mistake(f'{path} exited as it was imported. Put its script under if __name__ == "__main__".') from None
     except SyntaxError as error:
-        raise Mistake(f"{error.filename or path}:{error.lineno}: {type(error).__name__}: {error.msg}") from None
+        raise Mistake(f"{error.filename or path}:{error.lineno or 1}: {type(error).__name__}: {error.msg}") from None
     except Exception as error:
         here = [line.number for line in users_lines(error) if line.file == str(path.absolute())]
         raise Mistake(f"{path}:{here[-1] if here else 1}: {type(error).__name__}: {one_line(error)}") from None
