@@ -61,7 +61,7 @@ def _ships_uv_project() -> bool:
 def _address_started_here() -> str | None:
     """`ray start` leaves its address in a file, which outlives a cluster that was killed."""
     address = services.find_bootstrap_address(None)
-    return str(address) if address and address in services.find_gcs_addresses() else None
+    return str(address) if address and address in services.find_gcs_addresses() and _refusal(address) is None else None
 
 
 def _check(address: str) -> None:
@@ -71,19 +71,22 @@ def _check(address: str) -> None:
             f"the Ray address {address} is a dashboard's, which only `ray job` can use. "
             "Give HOST:6379 on a node of the cluster, or ray://HOST:10001 outside it."
         )
-    host, _, port = address.rpartition(":")
-    if port.isdigit() and "://" not in address:
-        _wait_for_head(services.resolve_ip_for_localhost(host.strip("[]")), int(port))
-
-
-def _wait_for_head(host: str, port: int) -> None:
     deadline = time.monotonic() + _REACH_SECONDS
-    while True:
-        try:
-            return socket.create_connection((host, port), _REACH_SECONDS).close()
-        except OSError as error:
-            if time.monotonic() > deadline:
-                raise ConnectionError(
-                    f"no Ray cluster answers at {host}:{port} ({error}). Unset RAY_ADDRESS to use an embedded one."
-                ) from None
-            time.sleep(0.25)
+    while "://" not in address and (error := _refusal(address)):
+        if time.monotonic() > deadline:
+            raise ConnectionError(
+                f"no Ray cluster answers at {address} ({error}). Unset RAY_ADDRESS to use an embedded one."
+            )
+        time.sleep(0.25)
+
+
+def _refusal(address: str) -> OSError | None:
+    """Why nothing answers at HOST:PORT. Any other form is left to Ray."""
+    host, _, port = address.rpartition(":")
+    try:
+        if port.isdigit():
+            target = services.resolve_ip_for_localhost(host.strip("[]")), int(port)
+            socket.create_connection(target, _REACH_SECONDS).close()
+    except OSError as error:
+        return error
+    return None

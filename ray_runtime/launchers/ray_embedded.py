@@ -17,7 +17,11 @@ import ray
 from ray._private import node, ray_constants, worker
 from ray._private.authentication.authentication_utils import is_token_auth_enabled
 
-_SWITCHES = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
+_SWITCHES = {
+    ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",  # at Ray's 15, actors starve on a busy machine
+}
 # Ray has no option to leave these out. The first asks cloud metadata addresses where it is, even with statistics
 # and the dashboard off. The others serve an autoscaler and forward output, which our actors do themselves.
 _UNWANTED = ("start_api_server", "start_monitor", "start_log_monitor")

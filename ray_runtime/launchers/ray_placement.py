@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ray_runtime.launchers import ray_capacity
-from ray_runtime.launchers.base import Seat, Unschedulable
+from ray_runtime.launchers.base import Died, Seat, Unschedulable
 
 _TOKEN_BUNDLE = {"memory": 2.0**20}  # a bundle cannot be empty, and a CPU share would limit the number of places
 _BUSY_SECONDS = 8  # how long resources that are in use may take to come free, on a cluster that cannot grow
@@ -43,14 +44,11 @@ class Reservations:
         self._start_timeout = start_timeout
         self._groups: list[PlacementGroup] = []
         self._bundles: dict[tuple[str, int], _Bundle] = {}
+        self._moving = threading.Lock()
 
     def reserve(self, seats: list[Seat]) -> None:
-        new = list({_key(seat): seat for seat in seats if _key(seat) not in self._bundles}.values())
-        if new:
-            self._groups.append(group := self._request(new))
-            ready = group.ready()
-            self._wait_for_room(lambda seconds: bool(ray.wait([ready], timeout=seconds)[0]), new)
-            self._bundles.update({_key(seat): _Bundle(group, index, new) for index, seat in enumerate(new)})
+        if new := {_key(seat): seat for seat in seats if _key(seat) not in self._bundles}:
+            self._add_group(list(new.values()))
 
     def options(self, seat: Seat) -> dict[str, Any]:
         """Ray's options for one of the actors that share a place."""
@@ -69,7 +67,11 @@ class Reservations:
         """An actor may be slow to start, but after a node has died its bundle may have nowhere to go."""
         bundle, deadline = self._bundles[_key(seat)], time.monotonic() + self._start_timeout
         while not is_ready(2 * _POLL_SECONDS):
-            self._wait_for_room(functools.partial(_is_ready_or_has_a_node, is_ready, bundle), bundle.seats)
+            has_a_node = functools.partial(_is_ready_or_has_a_node, is_ready, bundle)
+            if not has_a_node(0) and _is_held_back(seat, bundle):
+                self._move_out(seat, bundle)
+                raise Died("its node died")  # so that it is started again, in its new bundle
+            self._wait_for_room(has_a_node, bundle.seats)
             if time.monotonic() > deadline:
                 limit = f"{self._start_timeout:g} s (start_timeout)"
                 raise Unschedulable(f'the actor at place "{seat.place}" did not start within {limit}.')
@@ -77,6 +79,17 @@ class Reservations:
     def release(self) -> None:
         while self._groups:
             remove_placement_group(self._groups.pop())
+
+    def _add_group(self, seats: list[Seat]) -> None:
+        self._groups.append(group := self._request(seats))
+        ready = group.ready()
+        self._wait_for_room(lambda seconds: bool(ray.wait([ready], timeout=seconds)[0]), seats)
+        self._bundles.update({_key(seat): _Bundle(group, index, seats) for index, seat in enumerate(seats)})
+
+    def _move_out(self, seat: Seat, bundle: _Bundle) -> None:
+        with self._moving:  # unfused, several actors share the bundle
+            if self._bundles[_key(seat)] is bundle:
+                self._add_group([seat])
 
     def _request(self, seats: list[Seat]) -> Any:
         for seat in seats:
@@ -126,6 +139,11 @@ def _key(seat: Seat) -> tuple[str, int]:
 def _is_ready_or_has_a_node(is_ready: IsReady, bundle: _Bundle, seconds: float) -> bool:
     nodes = ray.util.placement_group_table(bundle.group)["bundles_to_node_id"]
     return bool(nodes.get(bundle.position)) or is_ready(seconds)
+
+
+def _is_held_back(seat: Seat, bundle: _Bundle) -> bool:
+    """By another place of its group. One that needs resources stays: Ray could later reserve them a second time."""
+    return not seat.options.demand and not ray_capacity.unmet([seat]) and bool(ray_capacity.unmet(bundle.seats))
 
 
 def _part(amount: float, share: float) -> float:

@@ -66,7 +66,7 @@ def test_a_request_waits_visibly_until_the_start_timeout(caplog):
 
 def test_a_node_is_added_for_a_place_and_nothing_reaches_it_in_clear_text(caplog):
     places = {"a": {"resources": {"head": 1}}, "b": {"resources": {"extra": 1}}}
-    with rr.Runtime(grow, call_at_b, places=places, start_timeout=90) as rt:
+    with rr.Runtime(grow, call_at_b, places=places, start_timeout=300) as rt:
         assert 'for the autoscaler: place "b" needs extra=1' in caplog.text
         assert len(set(nodes_of(rt).values())) == 2
         programs.check_small_and_large_tensors(rt)

@@ -173,7 +173,8 @@ def test_runs_survive_a_nodes_removal_until_no_node_is_left(cluster):
     def remove_the_node_of_b():
         cluster.remove_node(spares.pop(nodes_of(rt)["b"]), allow_graceful=False)
 
-    with rr.Runtime(grow, places=APART | {"b": {"resources": {"spare": 1}}}) as rt:
+    with rr.Runtime(grow, double, places={"b": {"resources": {"spare": 1}}}) as rt:
+        assert nodes_of(rt)["a"] == nodes_of(rt)["b"]
         endless = rt.submit(-np.ones(1), 0)
         results = rt.map(rows, [1e4] * len(rows))
         for index, (row, result) in enumerate(zip(rows, results, strict=True)):

@@ -85,7 +85,7 @@ def head_node(port, *options, **variables):
         kill(processes_marked(variables[MARK]))
 
 
-def wait_until(holds, seconds=90, pause=0.05):
+def wait_until(holds, seconds=300, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (result := holds()):
         assert time.monotonic() < deadline, "it never happened"

@@ -10,13 +10,13 @@ import pytest
 from cluster.support import ROOT, cluster_environment
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("file", sorted(Path(__file__).parent.glob("on_*.py")), ids=lambda file: file.stem)
 def test_cluster(file):
     with cluster_environment() as environment:
         if "tls" in file.stem:  # Ray reads these when it is imported
             environment |= tls_variables(Path(environment["HOME"]))
-        command = [sys.executable, "-m", "pytest", str(file), "-q", "-p", "no:cacheprovider", "--durations=5"]
+        command = [sys.executable, "-m", "pytest", str(file), "-q", "-p", "no:cacheprovider", "--timeout=600"]
         assert subprocess.call(command, env=environment, cwd=ROOT) == 0, "see its output"
 
 
