@@ -249,8 +249,10 @@ class Fleet:
         for member, asked in [(member, member.ask("address")) for member in members]:
             self._reach(member.life, *self.launcher.wait(asked, member.seat))
         self._check([member.ask("learn", [self._endpoint.own]) for member in members])
-        for member in members:
-            if self._endpoint.link_to(member.index) is None and self.launcher.carrier is None:
+        if not self.launcher.uses_links:
+            return
+        for linked in [in_thread(self._endpoint.link_to, m.index) for m in members]:  # a firewall makes each wait
+            if linked.result() is None and self.launcher.carrier is None:
                 raise Died("it refused the driver's link")
 
     def _reach(self, life: Life, address: Address, pid: int) -> None:
