@@ -74,6 +74,7 @@ def free_port():
 def head_node(port, *options, **variables):
     """`ray start --head`, ended by process id."""
     command = [*RAY, "start", "--head", f"--port={port}", "--dashboard-agent-listen-port=0", *SMALL_NODE, *options]
+    os.environ.pop("RAY_ADDRESS", None)  # the suite's "local" would hide this cluster, even from `ray job --address`
     variables[MARK] = f"{os.environ[MARK]}:{port}"
     try:
         with tempfile.TemporaryFile("w+") as log:  # the daemons would keep a pipe open
