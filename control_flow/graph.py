@@ -107,6 +107,22 @@ class Append(Move):
     """`items[0].append(items[1])`"""
 
 
+@dataclass(eq=False)
+class Defer(Node):
+    """`target = expr`, for a pure expression that may be evaluated as late as the next change to the heap."""
+
+    target: str
+    expr: ast.expr
+
+    @property
+    def source(self) -> Sequence[ast.AST]:
+        return (self.expr,)
+
+    @property
+    def outputs(self) -> Sequence[str]:
+        return (self.target,)
+
+
 class Return(Move):
     """`return item`"""
 

@@ -9,7 +9,7 @@ import inspect
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from types import FunctionType, MethodType
 from typing import Any, Self
 
@@ -82,7 +82,7 @@ class ProgramSpec:
         self.key = new_uid()
         self.is_generator = inspect.isgeneratorfunction(function)
 
-    @property
+    @cached_property
     def name(self) -> str:
         return self.function.__name__
 

@@ -169,7 +169,9 @@ class Program(ProgramSpec):
         return moved
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None or not is_method(self.function) else functools.partial(self, instance)
+        holder = self.function.__qualname__.rpartition(".")[0]
+        is_defined_in_a_class = holder and not holder.endswith("<locals>")
+        return functools.partial(self, instance) if instance is not None and is_defined_in_a_class else self
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -217,14 +219,20 @@ def program(function: Callable[..., Any] | None = None, /, place: str | None = N
     if function is None:
         return functools.partial(program, place=place)
     _check_target("rr.program", function, place)
-    if inspect.isfunction(function):
+    generates = inspect.isgeneratorfunction(function) or inspect.isgeneratorfunction(inspect.unwrap(function))
+    generates |= isinstance(inner := getattr(function, "func", None), Program) and inner.is_generator
+    if inspect.isfunction(function) and generates == inspect.isgeneratorfunction(function):
         return Program(function, place)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    forward.__name__ = getattr(function, "__name__", type(function).__name__)
-    return Program(forward, place)
+    def forward_items(*args: Any, **kwargs: Any) -> Any:
+        return (yield from function(*args, **kwargs))
+
+    made = Program(forward_items if generates else forward, place)
+    made.name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    return made
 
 
 def check_arguments(name: str, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

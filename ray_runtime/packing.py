@@ -19,7 +19,8 @@ def pack(plan: Plan, survey: Survey, host: HostPlan, addition: Addition) -> Ship
     """Large buffers are views of the user's arrays: the launcher takes its own copy."""
 
     def dumps(purpose: Purpose, value: Any, name: str) -> list[Any]:
-        parts = pickled(Pickler(purpose, survey.chosen, host.place), value, f"`{name}`")
+        parts = pickled(pickler := Pickler(purpose, survey.chosen, host.place), value, f"`{name}`")
+        survey.refuse_shared_generators(pickler)
         return [bytes(part) if len(part) <= IN_MESSAGE_LIMIT else arrow_buffer(part) for part in parts]
 
     shipment = Shipment(dict(plan.routes) if host.control else {}, actors=dict(host.lone_actors))

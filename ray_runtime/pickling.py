@@ -15,7 +15,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from enum import Enum
+from enum import Enum, EnumType
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -28,6 +28,7 @@ from ray_runtime.decorators import Instance, Op, function_op, is_method
 from ray_runtime.users_code import is_users_module
 
 _CARRIED_OP_LIMIT = 256 * 1024  # bytes of a function op that its stand-in carries
+_MODULE_FACTS = ("__file__", "__version__")
 _registry_lock = threading.RLock()
 _complete_classes: weakref.WeakSet[type] = weakref.WeakSet()
 _class_pickles: weakref.WeakKeyDictionary[type, tuple[str, bytes]] = weakref.WeakKeyDictionary()
@@ -49,6 +50,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.file = io.BytesIO()
         self.buffers: list[pickle.PickleBuffer] = []
         super().__init__(self.file, protocol=5, buffer_callback=self.buffers.append)
+        self.uid = object()
         self.purpose = purpose
         self.chosen = chosen
         self.place = place
@@ -80,7 +82,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._handle(obj)
         if kind is ModuleType and is_users_module(obj.__name__):
             return self._module(obj)
-        return reducers.reduce(obj, is_code=self.purpose is not Purpose.VALUE) or super().reducer_override(obj)
+        return reducers.reduce(
+            obj, self.purpose is not Purpose.VALUE, self.purpose is Purpose.PROGRAM
+        ) or super().reducer_override(obj)
 
     def _array(self, array: np.ndarray[Any, Any]) -> Any:
         if self.purpose is Purpose.SURVEY:
@@ -102,11 +106,17 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         else:
             _complete_classes.add(obj)
         with _by_value(obj.__module__):
-            return super().reducer_override(obj)
+            reduced = super().reducer_override(obj)
+        if isinstance(obj, EnumType) and reduced is not NotImplemented:  # cloudpickle keeps only the members' values
+            members = {name: _public(vars(member)) for name, member in obj.__members__.items()}  # type: ignore[var-annotated]
+            return *reduced[:2], (reduced[5], reduced[2], members), None, None, _fill_enum
+        return reduced
 
     def _module(self, module: ModuleType) -> Any:
         """Only the attributes that some code mentions: the rest may be large, or ops that nobody calls."""
-        public = {name: value for name, value in vars(module).items() if not name.startswith("__")}
+        public = {
+            name: value for name, value in vars(module).items() if not name.startswith("__") or name in _MODULE_FACTS
+        }
         self._left_out.update(public.keys() - self.names)
         return (
             reducers.module_part,
@@ -171,6 +181,17 @@ def _fill_class(fill: Callable[[type, Any], Any], cls: type, state: Any) -> None
     if cls not in _complete_classes:
         fill(cls, state)
         _complete_classes.add(cls)
+
+
+def _fill_enum(cls: Any, state: tuple[Callable[[type, Any], None], Any, dict[str, dict[str, Any]]]) -> None:
+    fill, class_state, members = state
+    fill(cls, class_state)
+    for name, attributes in members.items():
+        vars(cls[name]).update(attributes | vars(cls[name]))
+
+
+def _public(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if not name.endswith("_")}
 
 
 def _class_pickle(cls: type) -> tuple[str, bytes]:

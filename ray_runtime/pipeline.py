@@ -45,7 +45,11 @@ def compile_into(plan: Plan, survey: Survey, roots: Iterable[Any]) -> dict[HostP
 
 def _checked(root: Any) -> Any:
     if not isinstance(root, OpSpec | InstanceSpec | ProgramSpec):
-        hint = "Make an instance of it first." if hasattr(root, "__template__") else "Decorate it with @rr.program."
+        hint = (
+            "Make an instance of it first."
+            if hasattr(root, "__template__")
+            else "Decorate it with @rr.program, or pass rr.program(it)."
+        )
         raise TypeError(f"expected a program or an op, not {root!r}. {hint}")
     return root
 

@@ -5,12 +5,16 @@ from __future__ import annotations
 import functools
 import importlib
 import marshal
+import math
+import random
 import threading
+import time
 from collections.abc import Callable
-from types import CodeType, ModuleType
+from types import BuiltinMethodType, CodeType, MethodType, ModuleType
 from typing import Any
 
 from control_flow.specs import new_uid
+from op_kernels.python_op import caller
 from ray_runtime.users_code import is_users_module
 
 _CACHED = type(functools.cache(len))
@@ -19,7 +23,7 @@ _sentinels: dict[str, object] = {}
 _tokens: dict[object, str] = {}
 
 
-def reduce(obj: Any, is_code: bool) -> tuple[Any, ...] | None:
+def reduce(obj: Any, is_code: bool, calls_ops: bool) -> tuple[Any, ...] | None:
     """`is_code` says that `obj` is among globals and closures, not in an argument or result."""
     kind = type(obj)
     if kind is CodeType:  # cloudpickle would drop the file's name, which errors need
@@ -30,7 +34,11 @@ def reduce(obj: Any, is_code: bool) -> tuple[Any, ...] | None:
         _sentinels[_tokens.setdefault(obj, new_uid())] = obj
         return _sentinel, (_tokens[obj],)
     if kind in (_LOCK, _RLOCK) and is_code:
-        return _new_lock, (kind is _RLOCK,)
+        return _RunLock if calls_ops else _new_lock, (kind is _RLOCK,)
+    if (
+        kind in (BuiltinMethodType, MethodType) and getattr(random, obj.__name__, None) is obj
+    ):  # a copy would give each actor the same numbers
+        return getattr, (random, obj.__name__)
     return None
 
 
@@ -66,3 +74,29 @@ def _import_attribute(module: str, name: str) -> Any:
 
 def _new_lock(reentrant: bool) -> Any:
     return threading.RLock() if reentrant else threading.Lock()
+
+
+class _RunLock:
+    """A program's lock. Runs share one thread, so waiting for a real lock would also stop the run that holds it."""
+
+    def __init__(self, reentrant: bool) -> None:
+        self._reentrant = reentrant
+        self._lock = threading.Lock()
+        self._holders: list[object] = []
+
+    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
+        strand, deadline = caller.get(), time.monotonic() + (timeout if timeout >= 0 else math.inf)
+        holder = strand.scope.run if hasattr(strand, "scope") else threading.current_thread()
+        while not (self._reentrant and holder in self._holders) and not self._lock.acquire(blocking=False):
+            if not blocking or time.monotonic() > deadline:
+                return False
+            strand.step_aside() if hasattr(strand, "scope") else time.sleep(0.001)
+        self._holders.append(holder)
+        return True
+
+    def release(self, *exception: object) -> None:
+        self._holders.pop()
+        if not self._holders:
+            self._lock.release()
+
+    __enter__, __exit__ = acquire, release

@@ -55,7 +55,7 @@ def copied_program(function: Callable[..., Any] | None, name: str, place: str | 
 
     made = Program(function or elsewhere, place)
     made.key = key
-    vars(made)["__name__"] = name
+    vars(made).update(name=name, __name__=name)
     return made
 
 

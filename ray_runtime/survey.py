@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import random
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -20,6 +21,7 @@ class Survey:
     def __init__(self, fuse: bool) -> None:
         self._fuse = fuse
         self._chosen: dict[str, ProgramSpec] = {}
+        self._generator_users: dict[object, tuple[FunctionType, object]] = {}
         self._leads: dict[int, tuple[object, bool]] = {}
 
     def chosen(self, program: ProgramSpec) -> ProgramSpec:
@@ -46,10 +48,33 @@ class Survey:
             return False
         if isinstance(value, MethodType):
             return self.leads_to_op(value.__self__) or self.leads_to_op(value.__func__)
+        if id(value) not in self._leads and isinstance(value, FunctionType) and self.is_users(value):
+            self._leads[id(value)] = value, False  # so that a long chain of helpers is not pickled once for each
+            if any(map(self._leads_by_name, outside_variables(value).values())):
+                self._leads[id(value)] = value, True
+            else:
+                del self._leads[id(value)]
         if id(value) not in self._leads:
             met = self.met_in(value, f"a `{type(value).__name__}` that a program uses")
             self._leads[id(value)] = value, bool(met.ops or met.programs)
         return self._leads[id(value)][1]
+
+    def _leads_by_name(self, value: object) -> bool:
+        return isinstance(value, OpSpec | InstanceSpec | ProgramSpec | FunctionType) and self.leads_to_op(value)
+
+    def refuse_shared_generators(self, sent: Pickler) -> None:
+        """Each pickle gets its own copy of a global random generator, and the copies would give the same numbers."""
+        for function in sent.functions:
+            for name, value in outside_variables(function).items():
+                if isinstance(value, random.Random) or type(value).__name__ in ("Generator", "RandomState"):
+                    first, sender = self._generator_users.setdefault(value, (function, sent.uid))
+                    if sender != sent.uid and first is not function:
+                        raise CompileError(
+                            f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}: "
+                            f"`{function.__name__}` and `{first.__name__}` draw from the random generator `{name}`. "
+                            "Each would get a copy of it, and the same numbers.\n"
+                            "Give each its own generator, or pass it along with `writes=`."
+                        )
 
     def is_users(self, function: FunctionType) -> bool:
         return is_users_module(function.__globals__.get("__name__"))

@@ -51,6 +51,11 @@ def picky(k, x):
         raise KeyError(int(x[0]))
     return x
 
+@rr.op(place={places[3]!r})
+def total(k, parts):
+    note(k, "total", parts[0])
+    return (parts[0] + sum(parts[1])) % 97
+
 @rr.op
 class Tally:
     def __init__(self):
@@ -117,6 +122,8 @@ class Writer:
             "{i: inc(k, V) for i in range(2)}[1]",
             "functools.partial(mix, k, E)(E)",
             "mix(k, *split(k, E))",
+            "total(k, (E, [V, E]))",
+            "total(k, (V, [inc(k, v) + v for v in (V, V)]))",
             *[f"{helper}(k, E, out)" for helper in self.helpers] * 3,
         ]
         return self.expand(self.rng.choice(forms), depth - 1)
@@ -141,7 +148,13 @@ class Writer:
             *["V = E"] * 5,
             *["V = V", "V, V = E, E", "V, V = split(k, E)", "V[0] = E[1]", "V += 1", "V[1] += E[0]", "V = V = E"],
             *["out.append(E)", "mine.append(E)", "mine.append((V, E))", "picky(k, E)", "tallies[0].add(k, E)"],
-            *["assert C or V[0] >= 0", "out.append(len(mine))", "alias = mine; alias.append(E)", "V[:][1] = 3"],
+            *[
+                "assert C or V[0] >= 0",
+                "out.append(len(mine))",
+                "mine.append(E + len(mine) + V)",
+                "alias = mine; alias.append(E)",
+                "V[:][1] = 3",
+            ],
             *["V = (lambda: inc(k, V))()", "out.append(any(inc(k, v)[0] > 9 for v in (x + 0, y + 0)))"][
                 : rng.randint(0, 9) // 4
             ],

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import linecache
 import logging
 import threading
@@ -539,3 +540,65 @@ def test_common_idioms(runtime, mode):
     assert rt.run(2) == common_idioms(2)
     assert rt.run(2)[:7] == (8, 2, "ss", True, 14, 0, 1)
     assert isinstance(child, Base)
+
+
+@rr.program
+def elements_see_each_iteration():
+    groups = [(a(key), list(group)) for key, group in itertools.groupby([1, 1, 2])]
+    seen, lengths = [], []
+    for buffer in buffers(3):
+        seen.append(float((b(a(buffer)) - buffer).max()))
+        lengths.append(b(1) + len(seen))
+    return groups, seen, lengths
+
+
+def test_an_element_is_evaluated_before_anything_changes(runtime):
+    assert runtime(elements_see_each_iteration).run() == ([(2, [1, 1]), (3, [2])], [2, 3, 4], [3, 4, 5])
+
+
+def test_a_comprehension_stops_its_effects_at_an_error(runtime):
+    rt = runtime(store.read, writing := rr.program(writes_then_fails, place="home"))
+    with pytest.raises(ZeroDivisionError):
+        rt[writing].run()
+    assert rt[store.read].run() == [0]
+
+
+def writes_then_fails():
+    return [store.write(i) // 0 for i in range(3)]
+
+
+def test_recursion_through_try(runtime):
+    @rr.program
+    def guarded(n):
+        try:
+            return 0 if n == 0 else b(guarded(n - 1)) + 1
+        except KeyError:
+            return None
+
+    assert runtime(guarded).run(1000) == 2**1000 - 1
+
+
+def test_runs_that_share_a_lock_take_turns(runtime):
+    lock = threading.Lock()
+
+    @rr.program(place="home")
+    def program(x):
+        with lock:
+            return store.write(x), store.write(x)
+
+    assert [second - first for first, second in runtime(program).map(range(8))] == [1] * 8
+
+
+def test_a_random_generator_that_two_actors_would_copy_is_refused():
+    rng = np.random.default_rng(0)
+    one, two = rr.op(lambda: rng.random(), place="p"), rr.op(lambda: rng.normal(), place="q")
+    with pytest.raises(rr.CompileError, match="draw from the random generator `rng`"):
+        rr.Runtime(one, two, mode="inline")
+
+
+def test_a_bound_generator_streams(runtime):
+    class Model:
+        def generate(self, n):
+            yield from numbers(n)
+
+    assert list(runtime(rr.program(Model().generate)).stream(3)) == [1, 2, 3]

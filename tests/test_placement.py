@@ -99,6 +99,17 @@ def test_a_call_its_read_and_its_drop_share_two_messages():
     assert traffic(decode, 0, counter="messages") < 250
 
 
+def test_results_in_a_tuple_or_list_go_straight_to_the_op():
+    make, join = rr.op(np.ones, place="p"), rr.op(lambda parts: np.concatenate(parts), place="p")
+
+    @rr.program(place="home")
+    def program(n):
+        sums = [make(n).sum() for _ in range(3)]
+        return sums, join((make(n), join([make(n) for _ in range(3)]))).sum()
+
+    assert traffic(program, 10_000) == 0
+
+
 WEIGHTS = np.ones(10_000)
 
 
@@ -160,12 +171,17 @@ def comprehension(folder):
     return sum([1 * op(folder, name) for op, name in zip(meeting, "xyz", strict=True)])
 
 
+def double(value):
+    return np.squeeze(value * 2)
+
+
 @rr.program
 def appending(folder):
-    out = []
+    out, others = [], []
     for i in range(3):
-        out.append(meeting[i](folder, "xyz"[i]))
-    return sum(out)
+        out.append(double(meeting[i](folder, "xyz"[i])))
+        others.append(i)
+    return sum(out) // 2
 
 
 @rr.program

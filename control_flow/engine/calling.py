@@ -128,12 +128,12 @@ class Calling(Heap):
         self, route: Route, args: list[Any], keywords: tuple[str, ...], parts: int | None, line: Line | None
     ) -> Job:
         scope = self.scope
-        self.detach(args)
+        context = scope.context
+        to = context.replicas.get(route.host, route.host) if context.replicas else route.host
+        self.detach(args, to)
         if scope.aborted:
             self.abort()
         self.unsettled = True
-        context = scope.context
-        to = context.replicas.get(route.host, route.host) if context.replicas else route.host
         if not route.is_program:
             return self.host.issuer.call(scope, route.index, to, args, keywords, parts, line)
         depth = self.depth + len(self.frames)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from control_flow.engine.host import Host
 
 _MOST_ABORTS = 1000
+_EXTRA_TURNS = 4
 
 
 class Fiber:
@@ -28,7 +30,9 @@ class Fiber:
         self.unsettled = False  # something must be done before the heap may change
         self.borrowed = False  # a call holds an object by reference
         self.snapshots: dict[int, tuple[Any, Any]] = {}
-        self._parked = self._has_had_a_turn = False
+        self.deferred: deque[Callable[[], None]] = deque()
+        self._parked = self._is_catching_up = False
+        self._extra_turns = _EXTRA_TURNS
         self._aborts = 0
 
     def wake(self) -> None:
@@ -38,7 +42,7 @@ class Fiber:
 
     def park(self) -> None:
         """Returns when woken, which may be for nothing."""
-        self._parked, self._has_had_a_turn = True, False
+        self._parked, self._extra_turns = True, _EXTRA_TURNS
         self.host.hub.switch()
 
     def wait(self) -> None:
@@ -61,9 +65,12 @@ class Fiber:
     def pause(self) -> None:
         """Lets other runs, and a cancellation, have their turn."""
         self.clock.due = False
-        if not self._has_had_a_turn:  # stopping amid a burst of calls would keep the rest from overlapping
-            self._has_had_a_turn = True
+        if self.unsettled and self._extra_turns:  # stopping amid a burst of calls would keep the rest from overlapping
+            self._extra_turns -= 1
             return
+        self.step_aside()
+
+    def step_aside(self) -> None:
         self.host.paused.append(self)  # type: ignore[arg-type]
         self.host.hub.switch()
         if self.scope.aborted:
@@ -78,13 +85,25 @@ class Fiber:
         finally:
             del scope.waiters[self]  # type: ignore[arg-type]
 
+    def catch_up(self, down_to: int = 0) -> None:
+        """Evaluates deferred expressions, oldest first."""
+        deferred = self.deferred
+        if len(deferred) > down_to and not self._is_catching_up:
+            self._is_catching_up = True
+            try:
+                while len(deferred) > down_to:
+                    deferred.popleft()()
+            finally:
+                self._is_catching_up = False
+
     def join(self) -> None:
+        self.catch_up()
         while self.forks:
             self.wait()
 
     def barrier(self) -> None:
         """Waits until every earlier call has succeeded."""
-        if self.forks:
+        if self.forks or self.deferred:
             self.join()
         if self.scope.outstanding and not self.is_fork:  # a fork is pure, and its calls are among its caller's
             self.wait_for_calls(0)

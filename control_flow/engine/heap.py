@@ -6,7 +6,8 @@ to the heap, the cell stands for that very object, so aliases behave as in Pytho
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from numpy import ndarray
@@ -14,10 +15,12 @@ from numpy import ndarray
 from control_flow.engine.fiber import Fiber
 from control_flow.engine.reading import UNREADABLE, can_send, try_read
 from control_flow.engine.records import FORKED, HEAP, HELD, PACKED, PENDING, SHARE_FROM, Cell, Failure
-from control_flow.messages import READ
+from control_flow.messages import PACK, READ
 
 _DEEPEST_PACK = 8
-_PLAIN: list[Iterable[Any]] = [[], (), range(0), {}, {}.values(), {}.items(), ndarray(1)]
+_MOST_DEFERRED = 64
+_PLAIN: list[Iterable[Any]] = [[], (), range(0), {}, {}.values(), {}.items(), ndarray(1), "", "é", b"", set()]
+_PLAIN += [reversed([]), reversed(()), deque(), OrderedDict()]
 _PLAIN_ITERATORS = frozenset(type(iter(sample)) for sample in _PLAIN)
 
 
@@ -56,6 +59,8 @@ class Heap(Fiber):
     def await_cell(self, cell: Cell) -> None:
         if cell.state == PENDING and not cell.coming:
             self.host.issuer.want(cell)
+        elif cell.state == FORKED:
+            self.catch_up()
         cell.waiters.append(self)
         while cell.state == PENDING or cell.state == FORKED:
             self.wait()
@@ -94,15 +99,46 @@ class Heap(Fiber):
         return value
 
     def append(self, receiver: Any, item: Any) -> None:
-        self.want(item)
         if receiver.__class__ is Cell and receiver.state == PACKED and receiver.value.__class__ is list:
             self._nest(receiver, item)
-            if receiver.state == PACKED:
+            if receiver.state == PACKED and not receiver.sent:
                 receiver.value.append(item)
                 return
+        self.want(item)
         receiver, item = self.force(receiver), self.force(item)
         self.settle()
         receiver.append(item)
+
+    def defer(self, expression: Callable[..., Any], values: list[Any], fetched: int) -> Any:
+        """A pure expression's value, or a cell for it if that would mean waiting. It needs the first few values."""
+
+        def evaluate() -> Any:
+            self.force_all(here := values[:fetched])
+            return expression(self, *here, *values[fetched:])
+
+        def resolve() -> None:
+            cell.value, cell.state = evaluate(), HEAP
+            for waiter in cell.waiters:
+                waiter.wake()
+
+        if not any([self._shares_pending(value) for value in values]):
+            return evaluate()
+        for value in values[:fetched]:
+            self.want(value)
+        cell = Cell(0, self.scope.run, self.host.index, FORKED)
+        self.deferred.append(resolve)
+        self.unsettled = True
+        self.catch_up(_MOST_DEFERRED)
+        return cell
+
+    def _shares_pending(self, value: Any) -> bool:
+        """Whether any of it is yet to come. A list is marked, so that appending to it settles first."""
+        if value.__class__ is not Cell:
+            return False
+        if value.state == PACKED:
+            value.sent = True
+            return any([self._shares_pending(item) for item in value.value])
+        return self._shares_pending(value.value) if value.state == HEAP else bool(value.state != HELD)
 
     def hold(self, box: list[Any]) -> Any:
         """A cell for a large value that nobody else can see, which is then sent to each place once."""
@@ -124,19 +160,35 @@ class Heap(Fiber):
                 self.await_cell(value)
         return value
 
-    def detach(self, args: list[Any]) -> None:
-        """Makes arguments safe from whatever the program does next: each becomes a cell or a private value."""
-        for index in range(len(args)):
-            if args[index].__class__ is Cell and args[index].state > HELD:
-                args[index] = self.peel(args[index])
-                if args[index].__class__ is Cell and args[index].state == PACKED:
-                    args[index] = self.force(args[index])
-                self.detach(args)  # others may have changed while this one was awaited
-                return
+    def detach(self, args: list[Any], to: int) -> None:
+        """Makes arguments for host `to` safe from whatever the program does next: cells, or private values."""
+        for value in args:
+            if value.__class__ is Cell and value.state > HELD:
+                del value
+                self._resolve(args)
+                for index in range(len(args)):
+                    if args[index].__class__ is Cell and args[index].state == PACKED:
+                        args[index] = self._pack_at(to, args[index])
+                break
+        value = None  # a last reference would keep an argument from moving
         atoms = self.host.boundary.atoms
         for index in range(len(args)):
             if args[index].__class__ is not Cell and type(args[index]) not in atoms:
                 args[index] = self._snapshot(args, index)
+
+    def _resolve(self, values: list[Any]) -> None:
+        """Waits for the forks among them, at any depth. While it waits, a fork may bring other cells to the heap."""
+        for index in range(len(values)):
+            values[index] = self.peel(values[index])
+            if values[index].__class__ is Cell and values[index].state == PACKED:
+                self._resolve(list(values[index].value))
+        values[:] = map(self.peel, values)
+
+    def _pack_at(self, to: int, packed: Cell) -> Cell:
+        """Has the op's own host make the tuple or list, so that its items go straight there."""
+        items = [type(packed.value) is tuple, *packed.value]
+        self.detach(items, to)
+        return self.host.issuer.call(self.scope, PACK, to, items, (), None, None).outputs[0]
 
     def _snapshot(self, args: list[Any], index: int) -> Any:
         host, key = self.host, id(args[index])

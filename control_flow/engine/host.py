@@ -17,11 +17,11 @@ from control_flow import messages
 from control_flow.actors import Actor, EntranceActor, ExitActor, SwitchActor
 from control_flow.engine.executor import Executor
 from control_flow.engine.issuer import Issuer
-from control_flow.engine.reading import ReadKernel
+from control_flow.engine.reading import BUILTIN_KERNELS
 from control_flow.engine.records import Boundary, Clock, Job, Port, Route
 from control_flow.engine.scope import Scope
 from control_flow.engine.strand import Strand
-from control_flow.messages import ID_BITS, READ, Context, Message
+from control_flow.messages import ID_BITS, Context, Message
 from control_flow.specs import ProgramSpec
 
 IDLE_GREENLETS = 128  # kept for reuse, since making one costs more than a short run
@@ -42,7 +42,7 @@ class Host:
         self.constants: dict[int, Any] = {}  # the programs' global tensors, by identity
         self.issuer = Issuer(self, serial << ID_BITS)
         self.executor = Executor(self)
-        self.executor.kernels[READ] = ReadKernel()
+        self.executor.kernels.update(BUILTIN_KERNELS)
         self.scopes: set[Scope] = set()
         self.streams: dict[int, Scope] = {}
         self.visiting: dict[int, Strand] = {}  # strands whose token is on another host

@@ -155,7 +155,7 @@ class Issuer:
             if self._lease(job.scope, cell, to) and cell.sent:
                 self.host.post(cell.source, messages.Forward(cell.run, cell.id, to))
             job.args[index] = messages.Slot(cell.id)
-            job.pins.append(cell)
+            job.pins.append(cell.lease)
             if not cell.sent:  # it could not run sooner, and this way the two leave together
                 job.missing += 1
                 cell.followers = (*cell.followers, job)
@@ -168,7 +168,7 @@ class Issuer:
                 return host.port.pack(cell.value, to)
             self._lease(job.scope, cell, to)
             host.post(to, messages.Value(cell.run, cell.id, host.port.pack(cell.value, to)))
-        job.pins.append(cell)
+        job.pins.append(cell.lease)
         return messages.Slot(cell.id)
 
     def _lease(self, scope: Scope, cell: Cell, holder: int) -> bool:

@@ -1,4 +1,4 @@
-"""Pure reads, done where the value lives: `logits.argmax()` sends an integer."""
+"""Pure reads, done where the value lives: `logits.argmax()` sends an integer. And their opposite, packing."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 from numpy import ndarray
+
+from control_flow.messages import PACK, READ
 
 UNREADABLE: Any = object()
 BRING_BELOW = 2048  # bytes; so small a value comes whole, which saves a trip if it is needed again
@@ -35,17 +37,31 @@ def try_read(value: Any, source: str, extras: Any) -> Any:
     return UNREADABLE if is_view else result
 
 
-class ReadKernel:
-    """Takes a value, the read's source, whether it reads only metadata, and its extras. Returns (is_whole, result)."""
+def _read(value: Any, source: str, is_metadata: bool, *extras: Any) -> tuple[bool, Any]:
+    """Returns whether the result is the whole value, and the result."""
+    is_tiny = value.__class__ is ndarray and value.nbytes < BRING_BELOW and not is_metadata
+    result = UNREADABLE if is_tiny else try_read(value, source, extras)
+    return (True, value) if result is UNREADABLE else (False, result)
 
-    where = "a read"
+
+def _pack(is_tuple: bool, *items: Any) -> Any:
+    return items if is_tuple else list(items)
+
+
+class _Builtin:
+    """An op that every host has. It changes nothing, so its values need no protection."""
+
     batch: int | None = None
 
+    def __init__(self, where: str, function: Callable[..., Any]) -> None:
+        self.where = where
+        self._function = function
+
     def __call__(self, args: list[Any], keywords: tuple[str, ...] = (), on_heap: bool = True) -> Any:
-        value, source, is_metadata, *extras = args
-        is_tiny = value.__class__ is ndarray and value.nbytes < BRING_BELOW and not is_metadata
-        result = UNREADABLE if is_tiny else try_read(value, source, extras)
-        return (True, value) if result is UNREADABLE else (False, result)
+        return self._function(*args)
 
     def call_many(self, calls: list[tuple[list[Any], tuple[str, ...]]]) -> list[Any]:
         return [self(*call) for call in calls]
+
+
+BUILTIN_KERNELS = {READ: _Builtin("a read", _read), PACK: _Builtin("a tuple or list", _pack)}

@@ -81,7 +81,7 @@ class Job:
     line: Line | None
     outputs: list[Cell]
     catches: bool  # its error goes to the statement that made it, not to the run
-    pins: list[Cell]  # must not be dropped before the call has left
+    pins: list[Lease | None]  # its arguments must not be dropped before the call has left
     # Of one made elsewhere:
     arrows: list[list[int]]
 

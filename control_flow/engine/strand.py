@@ -5,6 +5,7 @@ Generated kernels see it as `_rr`. A run has one strand, and one more for each p
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Callable, Generator, Iterable, Iterator
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 MOST_FORKS = 32  # at once in one run; further calls go one after another, so memory does not grow with a tree's width
 _CALLERS_SHOWN = 10
+_BLOCKING_DEPTH = 20  # what a blocking call of a program counts as, since it keeps a whole stack
 
 
 class Strand(Calling):
@@ -73,14 +75,21 @@ class Strand(Calling):
         if program.place:
             args[:] = self.host.boundary.own(args)
         inner = Strand(self.host, Scope(self.scope.run, self.scope.context))
-        inner.greenlet, inner.depth, inner.scope.has_effects = self.greenlet, self.depth, self.scope.has_effects
+        inner.depth, inner.scope.has_effects = self.depth + len(self.frames) + _BLOCKING_DEPTH, self.scope.has_effects
         inner.scope.is_caught = program.place is None
+        box: list[Any] = []
+        context = contextvars.copy_context()  # such as `np.errstate`
+
+        def run() -> None:
+            context.run(self.host.boundary.caller.set, inner)
+            box.extend(context.run(inner._to_the_end, program, args, keywords))
+            self.wake()
+
+        inner.task = run  # on a greenlet of its own, so that recursion does not fill Python's stack
         self.host.scopes.add(inner.scope)
-        token = self.host.boundary.caller.set(inner)
-        try:
-            box = inner._to_the_end(program, args, keywords)
-        finally:
-            self.host.boundary.caller.reset(token)
+        self.host.runnable.append(inner)
+        while not box:
+            self.park()
         if self.scope.aborted:
             self.abort()
         if box[0].__class__ is Failure:
@@ -252,6 +261,7 @@ class Strand(Calling):
         except BaseException as error:
             self.scope.fail(self.host.issuer.next_id, _as_in_one_function(error), self._callers())
         self.frames.clear()
+        self.deferred.clear()
         self.call = self.result = None
 
     def _callers(self) -> list[Line]:
@@ -264,4 +274,6 @@ def _as_in_one_function(error: BaseException) -> BaseException:
     if type(error) is NameError and "free variable" in str(error):
         message = f"cannot access local variable {error.name!r} where it is not associated with a value"
         return UnboundLocalError(message).with_traceback(error.__traceback__)
+    if type(error) is ValueError and "read-only" in str(error) and not vars(error):
+        error.add_note("A program's global arrays are read-only, since each actor has only a copy. Work on a copy.")
     return error

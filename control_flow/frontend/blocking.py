@@ -19,7 +19,9 @@ _CONSTRUCTS: dict[type, str] = {
     ast.FunctionDef: "in a nested function",
     ast.GeneratorExp: "in a generator expression",
 }
-_ONLY_HANDLE_VALUES = frozenset({"append", "extend", "get", "getattr", "insert", "iter", "next", "print", "partial"})
+_ONLY_HANDLE_VALUES = frozenset(
+    {"append", "extend", "get", "getattr", "insert", "iter", "next", "print", "partial", "cycle", "deepcopy"}
+)
 
 
 class BlockingLine(NamedTuple):
@@ -55,6 +57,8 @@ def blocking_lines(function: Function, callees: Callees, is_root: bool) -> Itera
 
 def _passes_a_callback(call: ast.Call, function: Function, analysis: Analysis, callees: Callees) -> bool:
     if call.func in function.known_callees or ast.unparse(call.func).rpartition(".")[2] in _ONLY_HANDLE_VALUES:
+        return False
+    if isinstance(analysis.scope.constant(call.func), type) and ast.unparse(call.func) not in ("map", "filter"):
         return False
     given = [*call.args, *(keyword.value for keyword in call.keywords)]
     if any(callable(value) for arg in given for value in callees.values(analysis, arg).values()):

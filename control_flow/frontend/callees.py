@@ -49,7 +49,7 @@ class Callees:
         self.survey = survey
         self.analyses: dict[FunctionType, Analysis] = {}
         self.opaque: dict[FunctionType, str] = {}  # functions that run as plain Python, and why
-        self._sources = Sources()
+        self.sources = Sources()
         self._stale: dict[Analysis, None] = {}
 
     def add_root(self, function: FunctionType) -> None:
@@ -64,7 +64,7 @@ class Callees:
 
     def _analysis(self, function: FunctionType) -> Analysis | None:
         if function not in self.analyses and function not in self.opaque:
-            tree = self._sources.tree(function)
+            tree = self.sources.tree(function)
             if isinstance(tree, str):
                 self.opaque[function] = tree
                 return None

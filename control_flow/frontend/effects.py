@@ -3,47 +3,24 @@
 from __future__ import annotations
 
 import ast
-import builtins
-import functools
-import math
 from collections import defaultdict
 from collections.abc import Iterable
+from types import FunctionType
 from typing import Any
 
-import numpy as np
-
-from control_flow.frontend.callees import Analysis
+from control_flow.frontend.callees import Analysis, Callees
+from control_flow.frontend.pure_calls import QUICK, is_pure_method, pure_name
 from control_flow.frontend.refusals import MUTATING_METHODS
+from control_flow.frontend.scope import Scope
 from control_flow.graph import Effect
 from control_flow.syntax import COMPREHENSIONS, GUARDS, children, names_bound_by, own_scope, subtrees
 
-_QUICK_BUILTINS = "abs bool divmod enumerate float int isinstance len range reversed round slice str zip"
-_BUILTINS = "all any dict list max min sorted sum tuple"
-_REDUCTIONS = "all any argmax argmin argsort cumsum max mean min prod std sum var"
-_NUMPY = (
-    "allclose arange argpartition array array_equal array_split asarray concatenate count_nonzero dot eye flatnonzero "
-    "float32 float64 full hstack inner int32 int64 isclose ones ones_like outer reshape sort split stack transpose "
-    "vdot vstack zeros zeros_like"
-)
-# Each with the most positional arguments that it takes before an `out`.
-_METHODS = dict.fromkeys(f"{_REDUCTIONS} astype copy dot flatten item items keys ravel tolist values".split(), 1)
-_METHODS |= {"clip": 2, "get": 2, "reshape": 9, "transpose": 9, "startswith": 1, "endswith": 1}
-
-
-@functools.cache
-def _pure_functions() -> dict[int, tuple[str, int]]:
-    """By identity: the canonical name, and the most positional arguments."""
-    table: list[tuple[Any, str, int]] = [(np.linalg.norm, "np.linalg.norm", 4), (np.where, "np.where", 3)]
-    table += [(np.clip, "np.clip", 3), (functools.partial, "partial", 99)]
-    table += [(getattr(builtins, name), name, 9) for name in f"{_QUICK_BUILTINS} {_BUILTINS}".split()]
-    table += [(getattr(np, name), f"np.{name}", 2) for name in f"{_REDUCTIONS} {_NUMPY}".split()]
-    table += [(f, f"np.{f.__name__}", f.nin) for f in vars(np).values() if isinstance(f, np.ufunc)]
-    table += [(f, f"math.{name}", 9) for name, f in vars(math).items() if callable(f)]
-    return {id(function): (name, most) for function, name, most in table}
+_ALLOCATORS = frozenset({"dict", "list", "set", "np.array", "np.empty", "np.exp", "np.full", "np.ones", "np.zeros"})
+_ALLOCATORS |= {"np.empty_like", "np.ones_like", "np.zeros_like"}
 
 
 class Effects:
-    def __init__(self, analysis: Analysis) -> None:
+    def __init__(self, analysis: Analysis, helpers: Helpers) -> None:
         self.analysis = analysis
         self.known_callees: dict[ast.AST, str] = {}
         assigned = _assignments(analysis.scope.tree)
@@ -51,12 +28,17 @@ class Effects:
             assigned[name].append(None)
         # `i += 1` changes no object, and `out.append(x)` only one that the function made.
         self._counters = {name for name, values in assigned.items() if all(map(_is_number, values))}
-        self._fresh = {name for name, values in assigned.items() if all(map(_makes_an_object, values))}
         for part in own_scope(analysis.scope.tree.body):
-            if isinstance(part, ast.Call):
-                name, most = _pure_functions().get(id(analysis.scope.constant(part.func)), ("", -1))
-                if len(part.args) <= most and not any(map(_may_mutate, part.keywords)):
+            if isinstance(part, ast.Call) and part not in analysis.candidates:
+                function = analysis.scope.constant(part.func)
+                if name := pure_name(function, part) or (helpers.is_pure(function) and "helper"):
                     self.known_callees[part.func] = name
+        self._fresh = {name for name, values in assigned.items() if all(map(self._makes_an_object, values))}
+
+    def _makes_an_object(self, value: ast.AST | None) -> bool:
+        if isinstance(value, ast.Call):
+            return self.known_callees.get(value.func) in _ALLOCATORS
+        return isinstance(value, (ast.Constant, ast.List, ast.Dict, ast.Set, ast.BinOp, ast.AugAssign, *COMPREHENSIONS))
 
     def of(self, trees: Iterable[ast.AST], past_calls: bool = False) -> Effect:
         """With `past_calls`, calls of ops and programs are left for the caller to judge."""
@@ -90,12 +72,11 @@ class Effects:
 
     def _call_effect(self, call: ast.Call) -> Effect:
         if call.func in self.known_callees:
-            return Effect.NONE if self.known_callees[call.func] in _QUICK_BUILTINS.split() else Effect.SLOW
+            return Effect.NONE if self.known_callees[call.func] in QUICK else Effect.SLOW
         if not isinstance(call.func, ast.Attribute) or call in self.analysis.candidates:
             return Effect.HEAP
-        if call.func.attr == "get" and not call.args:  # a queue's, not a dict's
-            return Effect.HEAP
-        if len(call.args) <= _METHODS.get(call.func.attr, -1) and not any(map(_may_mutate, call.keywords)):
+        is_look_up = call.func.attr == "get" and type(self.analysis.scope.constant(call.func.value)) is dict
+        if is_look_up or is_pure_method(call, call.func.attr):
             return Effect.SLOW
         return self._change(call.func.value) if call.func.attr in MUTATING_METHODS else Effect.HEAP
 
@@ -103,8 +84,22 @@ class Effects:
         return Effect.LOCAL if isinstance(changed, ast.Name) and changed.id in self._fresh else Effect.HEAP
 
 
-def _may_mutate(keyword: ast.keyword) -> bool:
-    return keyword.arg in (None, "out", "key")
+class Helpers:
+    """Judges the user's own functions that call no op, such as a softmax."""
+
+    def __init__(self, callees: Callees) -> None:
+        self._callees = callees
+        self._is_pure: dict[FunctionType, bool] = {}
+
+    def is_pure(self, function: Any) -> bool:
+        if not isinstance(function, FunctionType) or not self._callees.survey.is_users(function):
+            return False
+        if function not in self._is_pure:
+            self._is_pure[function] = False  # while it is being judged
+            tree = self._callees.sources.tree(function)
+            if not isinstance(tree, str) and not (scope := Scope(function, tree)).outer:
+                self._is_pure[function] = Effects(Analysis(scope), self).of(tree.body) <= Effect.LOCAL
+        return self._is_pure[function]
 
 
 def _assignments(function: ast.FunctionDef) -> defaultdict[str, list[ast.AST | None]]:
@@ -131,7 +126,3 @@ def _is_starred(tree: ast.AST) -> bool:
 
 def _is_number(value: ast.AST | None) -> bool:
     return isinstance(value.value if isinstance(value, ast.AugAssign) else value, ast.Constant)
-
-
-def _makes_an_object(value: ast.AST | None) -> bool:
-    return isinstance(value, (ast.Constant, ast.List, ast.Dict, ast.Set, ast.BinOp, ast.AugAssign, *COMPREHENSIONS))

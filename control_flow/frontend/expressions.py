@@ -16,7 +16,6 @@ from control_flow.frontend.callees import Analysis
 from control_flow.frontend.effects import Effects
 from control_flow.frontend.scope import UNKNOWN
 from control_flow.graph import TEMPORARY, Callee, Effect, Node, Region
-from control_flow.specs import OpSpec
 from control_flow.syntax import (
     COMPREHENSIONS,
     DEFERRED,
@@ -25,7 +24,6 @@ from control_flow.syntax import (
     children,
     load,
     mentioned,
-    needed,
     renamed,
     store,
     strict_source,
@@ -34,6 +32,7 @@ from control_flow.syntax import (
 
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp
 _CONSUMERS = frozenset({"all", "any", "dict", "list", "max", "min", "sorted", "sum", "tuple"})
+_FROM_ROWS = {ast.ListComp: "{}", ast.SetComp: "{{*{}}}", ast.DictComp: "{{_rr_k: _rr_v for _rr_k, _rr_v in {}}}"}
 _STAYS_PYTHON = (*DEFERRED, *GUARDS, ast.Match, ast.Delete)
 
 
@@ -82,12 +81,18 @@ class Expressions:
             self._has_call[tree] = inner or tree in self.candidates
         return self._has_call[tree]
 
-    def _makes_a_closure(self, tree: ast.AST) -> bool:
-        parts = subtrees(tree)
-        calls = (part for part in parts if isinstance(part, ast.Call))
-        consumers = (call for call in calls if self.effects.known_callees.get(call.func) in _CONSUMERS)
-        consumed = {argument for call in consumers for argument in call.args}
-        return any(isinstance(part, ast.Lambda | ast.GeneratorExp) and part not in consumed for part in parts)
+    def _makes_a_closure(self, tree: Comprehension) -> bool:
+        """Whether a closure over one of its variables may outlive the iteration."""
+        parts, own = subtrees(tree), mentioned(generator.target for generator in tree.generators)
+        used_at_once: set[ast.AST] = set()
+        for call in (part for part in parts if isinstance(part, ast.Call)):
+            name = ast.unparse(call.func).rpartition(".")[2] if isinstance(call.func, ast.Name | ast.Attribute) else ""
+            if name in _CONSUMERS | {"join", "set", "fromiter"}:
+                used_at_once.update(call.args, (keyword.value for keyword in call.keywords))
+        own.update(*(mentioned([part.target]) for part in parts if isinstance(part, ast.comprehension)))
+        closures = (part for part in parts if isinstance(part, ast.Lambda | ast.GeneratorExp))
+        shadows = any(isinstance(part, ast.arg) and part.arg in own for part in parts)
+        return shadows or any(part not in used_at_once and own & mentioned([part]) for part in closures)
 
     def value(self, expr: ast.expr) -> ast.expr:
         """Emits the calls in `expr`, and returns what is left of it."""
@@ -103,10 +108,20 @@ class Expressions:
         self._has_call[expr] = False
         return expr
 
-    def in_order(self, exprs: list[ast.expr], until_call: bool = False) -> list[ast.expr]:
-        """`until_call` says that a call follows them all."""
+    def in_order(self, exprs: list[ast.expr], until_call: bool = False, packs: bool = False) -> list[ast.expr]:
+        """`until_call` says that a call follows them all. With `packs`, a tuple or list need not fetch its items."""
         last = len(exprs) if until_call else max((i for i, e in enumerate(exprs) if self.has_call(e)), default=0)
-        return [self._fixed(self.value(expr)) if index < last else self.value(expr) for index, expr in enumerate(exprs)]
+        lifted = []
+        for index, expr in enumerate(exprs):
+            rest = self.held(expr) if packs and self._is_packable(expr) else self.value(expr)
+            lifted.append(self._fixed(rest) if index < last else rest)
+        return lifted
+
+    def _is_packable(self, expr: ast.expr) -> bool:
+        """Making it ahead of its turn must not show."""
+        if not isinstance(expr, ast.Tuple | ast.List) or not is_flat(expr):
+            return False
+        return self.has_call(expr) or all(self.is_stable(item) or self._is_packable(item) for item in expr.elts)
 
     def held(self, expr: ast.expr) -> ast.Name:
         name = self.temporary()
@@ -133,7 +148,7 @@ class Expressions:
             case ast.Name():
                 self.emit(graph.Bind(expr, [name], [expr]))
             case ast.Tuple() | ast.List() if is_flat(expr):
-                self.emit(graph.Pack(expr, [name], self.in_order(expr.elts), type(expr)))
+                self.emit(graph.Pack(expr, [name], self.in_order(expr.elts, packs=True), type(expr)))
             case ast.IfExp():
                 self.branch(expr.test, lambda: self.bind(name, expr.body), lambda: self.bind(name, expr.orelse))
             case ast.BoolOp() if self.has_call(expr):
@@ -173,10 +188,11 @@ class Expressions:
 
     def call(self, call: ast.Call, targets: list[str], unpacks: bool = False, discarded: bool = False) -> graph.Call:
         candidates = self.candidates[call]
-        callee, *items = self.in_order([call.func, *call.args, *(keyword.value for keyword in call.keywords)])
+        operands = [call.func, *call.args, *(keyword.value for keyword in call.keywords)]
+        callee, *items = self.in_order(operands, packs=True)
         node = graph.Call(call, targets, items, callee, [keyword.arg for keyword in call.keywords], candidates, unpacks)
         node.discarded = discarded or self.discarding
-        node.movable = not node.discarded and node.only_ops and all(map(self.is_pure, candidates))
+        node.movable = not node.discarded and all(map(self.is_pure, candidates))
         node.group = self._group if node.only_ops and not node.movable else None
         self.emit(node)
         return node
@@ -224,12 +240,30 @@ class Expressions:
             left = load(name)
         return ast.copy_location(ast.BoolOp(ast.And(), links), expr)
 
+    def collected(self, expr: ast.expr) -> ast.expr:
+        """An item for a list that is being built. What it does with op results waits, so that later calls start."""
+        if isinstance(expr, ast.Tuple | ast.List) and is_flat(expr):
+            name, items = self.temporary(), []
+            for element in expr.elts:
+                items.append(self._fixed(self.collected(element)))
+            self.emit(graph.Pack(expr, [name], items, type(expr)))
+            return load(name)
+        rest = self.value(expr)
+        if isinstance(rest, ast.Name | ast.Constant) or self.effects.of([rest]) > Effect.SLOW:
+            return rest
+        if any(isinstance(part, (ast.NamedExpr, *DEFERRED)) or self._may_consume(part) for part in subtrees(rest)):
+            return rest
+        self.emit(graph.Defer(expr, name := self.temporary(), rest))
+        return load(name)
+
+    def _may_consume(self, part: ast.AST) -> bool:
+        """Whether this is a builtin that may advance an iterator that one of the function's variables holds."""
+        if not isinstance(part, ast.Call) or self.effects.known_callees.get(part.func) not in _CONSUMERS:
+            return False
+        return len(part.args) == 1 and not self.scope.variables.isdisjoint(mentioned(part.args))
+
     def _comprehension(self, name: str, expr: Comprehension) -> None:
-        """Issues every call first. What the element does with the results waits, if nothing could tell."""
         calls = [callee for part in subtrees(expr) for callee in self.candidates.get(part, [])]
-        may_wait = self.effects.of([expr], past_calls=True) <= Effect.SLOW
-        may_wait &= all(isinstance(callee, OpSpec) or self.is_pure(callee) for callee in calls)
-        may_wait &= not any(isinstance(part, ast.NamedExpr) or self._may_consume(part) for part in subtrees(expr))
         expr.generators[0].iter, first = ast.Constant(None), self.value(expr.generators[0].iter)
         renamed(expr, {old: self.temporary() for old in sorted(mentioned(g.target for g in expr.generators))})
         expr.generators[0].iter = first
@@ -238,17 +272,14 @@ class Expressions:
             self._group = self.temporary()
             self.emit(graph.Pack(expr, [self._group], [], ast.List))
         self.emit(graph.Pack(expr, [rows], [], ast.List))
+        element = ast.Tuple([expr.key, expr.value], ast.Load()) if isinstance(expr, ast.DictComp) else expr.elt
         with self.inside(self._generators(expr)):
-            result = self._element(expr, rows, may_wait)
+            self.emit(graph.Append(expr, [], [load(rows), self.collected(ast.copy_location(element, expr))]))
         self._group = outer_group
-        self.bind(name, ast.copy_location(result, expr))
-
-    def _may_consume(self, part: ast.AST) -> bool:
-        """Whether this is a builtin that may advance an iterator that one of the function's variables holds."""
-        if not isinstance(part, ast.Call) or self.effects.known_callees.get(part.func) not in _CONSUMERS:
-            return False
-        iterates = len(part.args) == 1 and not self.has_call(part)
-        return iterates and not self.scope.variables.isdisjoint(mentioned(part.args))
+        result = ast.parse(_FROM_ROWS[type(expr)].format(rows), mode="eval").body
+        for part in subtrees(result):
+            ast.copy_location(part, expr)
+        self.bind(name, result)
 
     def _generators(self, expr: Comprehension) -> Region:
         """Emits the loops and filters, and returns the innermost region."""
@@ -262,20 +293,6 @@ class Expressions:
                     self.branch(test, lambda: None)
                 region = region[-1].regions[0]
         return region
-
-    def _element(self, expr: Comprehension, rows: str, may_wait: bool) -> ast.expr:
-        """Emits the append of one row, and returns the expression that makes the result from the rows."""
-        elements = [expr.key, expr.value] if isinstance(expr, ast.DictComp) else [expr.elt]
-        parts = self.in_order(elements) if may_wait else [self.held(element) for element in elements]
-        if isinstance(expr, ast.ListComp) and isinstance(parts[0], ast.Name):
-            self.emit(graph.Append(expr, [], [load(rows), parts[0]]))
-            return load(rows)
-        columns = {old: self.temporary() for old in needed(parts) if old in self.temporaries}
-        row = self.held(ast.copy_location(ast.Tuple([load(old) for old in columns], ast.Load()), expr))
-        self.emit(graph.Append(expr, [], [load(rows), row]))
-        target = ast.Tuple([store(new) for new in columns.values()], ast.Store())
-        final: Any = type(expr)
-        return final(*(renamed(part, columns) for part in parts), [ast.comprehension(target, load(rows), [], 0)])  # type: ignore[no-any-return]
 
 
 def is_flat(display: ast.Tuple | ast.List) -> bool:

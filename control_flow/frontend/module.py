@@ -9,7 +9,7 @@ from types import FunctionType
 
 from control_flow.frontend.blocking import BlockingLine, blocking_lines
 from control_flow.frontend.callees import Analysis, Callees, Survey, function_of
-from control_flow.frontend.effects import Effects
+from control_flow.frontend.effects import Effects, Helpers
 from control_flow.frontend.expressions import Expressions
 from control_flow.frontend.refusals import refuse_outside_changes
 from control_flow.frontend.statements import Statements
@@ -33,7 +33,8 @@ def build_module(programs: Iterable[ProgramSpec], roots: Iterable[ProgramSpec], 
     analyses = callees.analyses
     for analysis in analyses.values():
         refuse_outside_changes(analysis.scope)
-    effects = {function: Effects(analysis) for function, analysis in analyses.items()}
+    helpers = Helpers(callees)
+    effects = {function: Effects(analysis, helpers) for function, analysis in analyses.items()}
     reached = {function: _in_order(analysis) for function, analysis in analyses.items()}
 
     def has_result(callee: Callee) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import inspect
 import linecache
 from collections import deque
 
@@ -42,11 +43,8 @@ def _changed_name(scope: Scope, part: ast.AST) -> str | None:
             root = _root(part)
             return root.id if isinstance(root, ast.Name) and scope.constant(root) is not UNKNOWN else None
         case ast.Call(func=ast.Attribute(attr=method, value=receiver)) if method in MUTATING_METHODS:
-            while isinstance(receiver, ast.Subscript):
-                receiver = receiver.value
-            plain = isinstance(scope.constant(receiver), list | dict | set | deque | np.ndarray)
-            whole = receiver is part.func.value  # type: ignore[attr-defined]
-            return ast.unparse(receiver) if plain and (whole or _holds_containers(scope.constant(receiver))) else None
+            plain = isinstance(_reached(scope, receiver), list | dict | set | deque | np.ndarray)
+            return ast.unparse(_root(receiver)) if plain else None
     return None
 
 
@@ -56,7 +54,14 @@ def _root(expr: ast.expr) -> ast.expr:
     return expr
 
 
-def _holds_containers(value: object) -> bool:
-    """Tells `logs[k].append(x)` from `servers[k].update(x)`, where `update` is an op."""
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
-    return all(isinstance(item, list | dict | set | deque) for item in items)
+def _reached(scope: Scope, expr: ast.expr) -> object:
+    """What a path from a global leads to. Any item stands for the rest: `logs[k]` is a list, and `servers[k]` an op."""
+    if isinstance(expr, ast.Attribute):
+        return inspect.getattr_static(_reached(scope, expr.value), expr.attr, UNKNOWN)
+    if isinstance(expr, ast.Subscript):
+        container = _reached(scope, expr.value)
+        items = (
+            container.values() if isinstance(container, dict) else container if isinstance(container, list) else None
+        )
+        return UNKNOWN if items is None else next(iter(items), [])
+    return scope.constant(expr)

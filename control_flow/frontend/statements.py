@@ -57,7 +57,7 @@ class Statements:
                 code.value not in lift.candidates and not isinstance(item, ast.Starred)
             ):
                 held = lift.in_order([receiver], until_call=has_call)[0]  # type: ignore[assignment]
-                lift.emit(graph.Append(code, [], [held, self._item(item)]))
+                lift.emit(graph.Append(code, [], [held, lift.collected(item)]))
             case _ if not has_call:
                 lift.emit_source(code, code)
             case ast.Expr():
@@ -79,15 +79,12 @@ class Statements:
             case _:
                 lift.emit_source(code, code)
 
-    def _item(self, expr: ast.expr) -> ast.expr:
-        return self.lift.held(expr) if isinstance(expr, ast.Tuple | ast.List) else self.lift.value(expr)
-
     def _return(self, at: ast.stmt, value: ast.expr) -> None:
         lift = self.lift
         if isinstance(value, ast.IfExp) and lift.has_call(value):  # so that each arm may be a tail call
             lift.branch(value.test, lambda: self._return(at, value.body), lambda: self._return(at, value.orelse))
             return
-        item = self._item(value)
+        item = lift.held(value) if isinstance(value, ast.Tuple | ast.List) else lift.value(value)
         if value in lift.candidates and isinstance(call := lift.region[-1], graph.Call):
             call.tail = not call.only_ops
         lift.emit(graph.Return(at, [], [item]))

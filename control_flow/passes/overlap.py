@@ -38,6 +38,8 @@ def _calls_first(region: Region, known: dict[ast.AST, str]) -> Region:
         source = strict_source(node)
         reads, looks, writes = set(inputs(node)), set(needed(source)), {*node.outputs, *bound(source)}
         touches = {name for part in subtrees(*source) for name in _touched_by(part, known)}
+        if isinstance(node, Call) and not node.only_ops:
+            touches.add(_HIDDEN_STATE)
         if not _is_movable(node):
             ordered += [*waiting, node]
             waiting, read, written, touched = [], set(), set(), set()
@@ -70,7 +72,7 @@ def _touched_by(part: ast.AST, known: dict[ast.AST, str]) -> list[str]:
 def _is_movable(node: Node) -> bool:
     if node.effect > Effect.SLOW:
         return False
-    return node.movable if isinstance(node, Call) else isinstance(node, Statement | Bind | Pack)
+    return node.movable and not node.tail if isinstance(node, Call) else isinstance(node, Statement | Bind | Pack)
 
 
 def _mark_forks(region: Region, in_collecting_loop: bool) -> None:

@@ -11,7 +11,22 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from control_flow.graph import Append, Call, Compound, ForEach, Function, Hold, Loop, Move, Node, Region, walk
+from control_flow.graph import (
+    TEMPORARY,
+    Append,
+    Bind,
+    Call,
+    Compound,
+    Defer,
+    ForEach,
+    Function,
+    Hold,
+    Loop,
+    Move,
+    Node,
+    Region,
+    walk,
+)
 from control_flow.passes.reads import Read, find_reads
 from control_flow.syntax import bound, load, passed_on, strict_source
 
@@ -46,13 +61,12 @@ def _lazy_variables(function: Function) -> set[str]:
     flows: defaultdict[str, list[str]] = defaultdict(list)
     stack = list(function.parameters)
     for node in walk(function.body):
-        if isinstance(node, Hold) or (isinstance(node, Call) and not node.eager):
+        if isinstance(node, Hold | Defer) or (isinstance(node, Call) and not node.eager):
             stack += node.outputs
-        elif isinstance(node, Append):
-            flows[passed_on(node)[-1]] += passed_on(node)[:1]
         elif isinstance(node, Move) and not isinstance(node, Call):
             for name in passed_on(node):
                 flows[name] += node.outputs
+    stack += _collecting_lists(function)
     lazy = set()
     while stack:
         name = stack.pop()
@@ -60,6 +74,14 @@ def _lazy_variables(function: Function) -> set[str]:
             lazy.add(name)
             stack += flows[name]
     return lazy - function.captured.difference(function.parameters)
+
+
+def _collecting_lists(function: Function) -> list[str]:
+    """The variables that are appended to, and the temporaries that they are given."""
+    nodes = list(walk(function.body))
+    receivers = {passed_on(node)[0] for node in nodes if isinstance(node, Append)}
+    given = (passed_on(node)[0] for node in nodes if isinstance(node, Bind) and node.targets[0] in receivers)
+    return [*receivers, *(name for name in given if name.startswith(TEMPORARY))]
 
 
 def _hold_invariants(function: Function, region: Region) -> None:

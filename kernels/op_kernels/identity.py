@@ -54,7 +54,9 @@ def is_sole(box: Any, key: Any) -> bool:
     value = box[key]
     if type(value) is ndarray:
         return value.flags.carray and (value.base is None or _has_sole_base(value))
-    keys = value if type(value) is dict else range(len(value)) if type(value) in (list, tuple) else None
+    if hasattr(value, "__dataclass_fields__") and hasattr(value, "__dict__"):
+        value = vars(value)
+    keys = value if type(value) is dict else range(len(value)) if isinstance(value, list | tuple) else None
     return keys is not None and all(is_sole(value, inner) for inner in keys)
 
 

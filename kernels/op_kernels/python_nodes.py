@@ -14,7 +14,18 @@ from control_flow.graph import TEMPORARY, Effect, Function, Node, Region
 from control_flow.passes import lowering
 from control_flow.passes.lowering import Block, Jumps, Target
 from control_flow.passes.placement import Placement
-from control_flow.syntax import DEFERRED, children, inputs, load, passed_on, rewrite, rewrite_children, store, subtrees
+from control_flow.syntax import (
+    DEFERRED,
+    children,
+    inputs,
+    load,
+    needed,
+    passed_on,
+    rewrite,
+    rewrite_children,
+    store,
+    subtrees,
+)
 
 Code = list[ast.stmt]
 _POSITION = ("lineno", "col_offset", "end_lineno", "end_col_offset")
@@ -100,6 +111,8 @@ class BlockWriter:
                 return self._call(
                     node, "T = _rr.issue(_rr_callee, _rr_args, _rr_names, LINE, PARTS, GROUP); _rr_args = None"
                 )
+            case graph.Defer():
+                return self._defer(node) + self._release(node)
             case graph.Statement():
                 code = self._source(node.code)
                 return self._prepare(node) + (code if isinstance(code, list) else [code]) + self._release(node)
@@ -128,6 +141,22 @@ class BlockWriter:
                 text = "T = X" if self.eager else "T = _rr.unpack(X, N)"
                 return fill(text, T=_targets(node), X=items[0], N=ast.Constant(len(node.targets)))
         return fill("T = X", T=target, X=items[0])
+
+    def _defer(self, node: graph.Defer) -> Code:
+        """The expression becomes a function of its variables' present values, those to fetch coming first."""
+        fetched, source = self.placement.fetches[node], self._source(node.expr)
+        own = [name for name in needed([node.expr]) if name in self.function.variables]
+        if self.eager or self.placement.lazy.isdisjoint(own):
+            return self._prepare(node) + fill("T = X", T=node.target, X=source)
+        names = [*fetched, *(name for name in own if name not in fetched)]
+        signature = ast.arguments([], [ast.arg(name) for name in ("_rr", *names)], None, [], [], None, [])
+        values, count = ast.List([*map(load, names)], ast.Load()), ast.Constant(len(fetched))
+        later = fill("T = _rr.defer(F, X, N)", T=node.target, F=ast.Lambda(signature, source), X=values, N=count)
+        at_once = self._prepare(node) + fill("T = X", T=node.target, X=source)
+        # A variable that the expression does not get to may be unbound.
+        bound = fill("try:\n X\nexcept _rr.UNBOUND:\n BODY", X=values, BODY=at_once)
+        bound[0].orelse = later  # type: ignore[attr-defined]
+        return bound
 
     def _call(self, call: graph.Call, text: str) -> Code:
         items = [self._source(item) for item in call.items]

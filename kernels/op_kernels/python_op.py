@@ -163,9 +163,12 @@ class PythonOp:
         names = [name for name, value in zip(names, args, strict=True) if type(value) not in ATOMS]
         names = [name for name in names if name not in self.writes]
         lines = users_lines(error)
+        text = linecache.getline(lines[0].file, lines[0].number).strip() if lines else ""
+        if self.op.method is not None and text.startswith("self."):
+            error.add_note("An argument that an op keeps stays read-only. Keep a copy, or declare it in `writes=`.")
+            return
         if not lines or not names:
             return
-        text = linecache.getline(lines[0].file, lines[0].number).strip()
         name = next((word for word in re.findall(r"\w+", text) if word in names), names[0])
         error.args = (
             f"{lines[0].file}:{lines[0].number}: {self.where} wrote into its argument `{name}`, which is read-only.\n"

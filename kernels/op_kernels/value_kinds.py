@@ -60,7 +60,8 @@ class _Mapping(_Container):
         items = [(key, item(value, key)) for key in value]
         rebuilt = copy.copy(value)
         for key, part in items:
-            rebuilt[key] = part
+            if part is not value[key]:
+                dict.__setitem__(rebuilt, key, part)
         return rebuilt
 
     def parts(self, value: Any) -> list[Any]:
@@ -83,7 +84,7 @@ class _Dataclass(_Container):
         return rebuilt
 
     def parts(self, value: Any) -> list[Any]:
-        return list(self._fields(value).values())
+        return [getattr(value, name, None) for name in value.__dataclass_fields__]
 
 
 class _Copied(Kind):

@@ -152,7 +152,9 @@ def _portable(error: BaseException) -> Any:
     for form in (error, _Rebuilt(error)):
         try:
             copy = pickling.loads(Pickler(Purpose.VALUE).dumps(form), writable=False)
-            if type(copy) is type(error) and str(copy) == str(error) and vars(copy).keys() == vars(error).keys():
+            # A constructor that reworks its arguments changes the text. So may an address in it, which is harmless.
+            is_same = form is not error or (str(copy) == str(error) and vars(copy).keys() == vars(error).keys())
+            if type(copy) is type(error) and is_same:
                 return form
         except Exception:
             continue
