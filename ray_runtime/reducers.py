@@ -35,10 +35,8 @@ def reduce(obj: Any, is_code: bool, calls_ops: bool) -> tuple[Any, ...] | None:
         return _sentinel, (_tokens[obj],)
     if kind in (_LOCK, _RLOCK) and is_code:
         return _RunLock if calls_ops else _new_lock, (kind is _RLOCK,)
-    if (
-        kind in (BuiltinMethodType, MethodType) and getattr(random, obj.__name__, None) is obj
-    ):  # a copy would give each actor the same numbers
-        return getattr, (random, obj.__name__)
+    if kind in (BuiltinMethodType, MethodType) and vars(random).get(name := obj.__name__) is obj:
+        return getattr, (random, name)  # a copy would give each actor the same numbers
     return None
 
 

@@ -89,6 +89,7 @@ class Writer:
         self.rng = rng
         self.names = itertools.count()
         self.helpers = []
+        self.width = rng.choice([1, 2, 2, 3, 4])  # statements in a block
         self.fussiness = rng.choice([3, 29, 997])  # `picky` raises on multiples of it
 
     def module(self):
@@ -138,7 +139,7 @@ class Writer:
         return "".join(parts[c]() if c in parts else c for c in form)
 
     def block(self, depth, in_loop):
-        return [line for _ in range(self.rng.randint(1, 4)) for line in self.statement(depth, in_loop)]
+        return [line for _ in range(self.rng.randint(1, self.width)) for line in self.statement(depth, in_loop)]
 
     def statement(self, depth, in_loop):
         rng = self.rng

@@ -31,7 +31,7 @@ class Effects:
         for part in own_scope(analysis.scope.tree.body):
             if isinstance(part, ast.Call) and part not in analysis.candidates:
                 function = analysis.scope.constant(part.func)
-                if name := pure_name(function, part) or (helpers.is_pure(function) and "helper"):
+                if name := pure_name(function, part) or ("helper" if helpers.is_pure(function) else ""):
                     self.known_callees[part.func] = name
         self._fresh = {name for name, values in assigned.items() if all(map(self._makes_an_object, values))}
 
