@@ -143,6 +143,7 @@ class Call(Move):
     tail: bool = False
     forks: bool = False  # the callee may go on while its caller does
     eager: bool = False  # fused: made at once, as a plain call
+    awaited: bool = False  # local, and nothing else could start before its result is needed
 
     @property
     def source(self) -> Sequence[ast.AST]:

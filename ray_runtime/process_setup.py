@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import io
 import logging
 import os
+import platform
 import sys
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +14,8 @@ from typing import Any
 from control_flow.messages import DRIVER, Output
 from ray_runtime.transport.endpoint import Endpoint
 
+# M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD. Tensors above the last are still returned at once.
+_MALLOC_OPTIONS = {-1: 128 * 2**20, -2: 64 * 2**20, -3: 32 * 2**20}
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
@@ -34,11 +38,19 @@ def prepare(settings: ProcessSettings, endpoint: Endpoint) -> None:
 
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(settings.threads)), RAY_RUNTIME_GPUS=str(settings.gpus))
     threadpoolctl.threadpool_limits(settings.threads)
+    _keep_freed_memory()
     sys.path += [entry for entry in settings.path if entry not in sys.path]
     sys.stdout, sys.stderr = _Forwarder("stdout", endpoint), _Forwarder("stderr", endpoint)
     logging.root.handlers = [_LogForwarder(endpoint)]
     for name, level in settings.log_levels.items():
         logging.getLogger(name).setLevel(level)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands a freed tensor back to the kernel, and the next one costs more in page faults than in arithmetic."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in _MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 class _Forwarder(io.TextIOBase):

@@ -11,7 +11,7 @@ from typing import Any
 from control_flow import messages
 from control_flow.actors import MAX_DEPTH, Frame, apply, too_deep
 from control_flow.engine.heap import Heap
-from control_flow.engine.records import HELD, Cell, Failure, Job, Route
+from control_flow.engine.records import HELD, PENDING, Cell, Failure, Job, Route
 from control_flow.errors import Line, record
 from control_flow.specs import OpSpec, ProgramSpec, unwrapped
 
@@ -59,6 +59,18 @@ class Calling(Heap):
         except Exception as error:
             record(error, kernel.where)
             raise
+
+    def call_awaited(self, callee: Any, args: list[Any], keywords: tuple[str, ...]) -> Any:
+        """A fused call whose arguments may be cells. Their values are lent to the op, and stay off the heap."""
+        for index in range(len(args)):
+            if args[index].__class__ is Cell:
+                if args[index].state == PENDING:
+                    self.await_cell(args[index])
+                is_lent = args[index].state == HELD and args[index].value.__class__ is not Failure
+                args[index] = args[index].value if is_lent and isinstance(callee, OpSpec) else self.force(args[index])
+        if self.scope.run in self.host.runs_with_mail:
+            self.host.flush()
+        return self.call_now(callee, args, keywords)
 
     def call_blocking(self, op: OpSpec, args: list[Any], keywords: tuple[str, ...], caller: FrameType) -> Any:
         """An op call that the compiler did not see: it ends, or raises, before the statement goes on."""

@@ -143,6 +143,8 @@ class Heap(Fiber):
     def hold(self, box: list[Any]) -> Any:
         """A cell for a large value that nobody else can see, which is then sent to each place once."""
         boundary = self.host.boundary
+        if box[0].__class__ is ndarray and box[0].nbytes < SHARE_FROM:
+            return box.pop()
         if boundary.is_sole(box, 0) and boundary.size_of(box[0]) >= SHARE_FROM:
             return self.host.issuer.hold(self.scope.run, box.pop())
         return box.pop()
@@ -162,18 +164,16 @@ class Heap(Fiber):
 
     def detach(self, args: list[Any], to: int) -> None:
         """Makes arguments for host `to` safe from whatever the program does next: cells, or private values."""
-        for value in args:
-            if value.__class__ is Cell and value.state > HELD:
-                del value
-                self._resolve(args)
-                for index in range(len(args)):
-                    if args[index].__class__ is Cell and args[index].state == PACKED:
-                        args[index] = self._pack_at(to, args[index])
-                break
-        value = None  # a last reference would keep an argument from moving
-        atoms = self.host.boundary.atoms
         for index in range(len(args)):
-            if args[index].__class__ is not Cell and type(args[index]) not in atoms:
+            if args[index].__class__ is Cell and args[index].state > HELD:
+                self._resolve(args)
+                self._pack_at(to, args)
+                break
+        for index in range(len(args)):
+            kind = type(args[index])
+            if kind is ndarray and args[index].nbytes < SHARE_FROM:
+                args[index] = args[index].copy()
+            elif kind is not Cell and kind not in self.host.boundary.atoms:
                 args[index] = self._snapshot(args, index)
 
     def _resolve(self, values: list[Any]) -> None:
@@ -184,16 +184,16 @@ class Heap(Fiber):
                 self._resolve(list(values[index].value))
         values[:] = map(self.peel, values)
 
-    def _pack_at(self, to: int, packed: Cell) -> Cell:
-        """Has the op's own host make the tuple or list, so that its items go straight there."""
-        items = [type(packed.value) is tuple, *packed.value]
-        self.detach(items, to)
-        return self.host.issuer.call(self.scope, PACK, to, items, (), None, None).outputs[0]
+    def _pack_at(self, to: int, args: list[Any]) -> None:
+        """Has the op's own host make each tuple or list of cells, so that the items go straight there."""
+        for index, packed in enumerate(args):
+            if packed.__class__ is Cell and packed.state == PACKED:
+                items = [type(packed.value) is tuple, *packed.value]
+                self.detach(items, to)
+                args[index] = self.host.issuer.call(self.scope, PACK, to, items, (), None, None).outputs[0]
 
     def _snapshot(self, args: list[Any], index: int) -> Any:
         host, key = self.host, id(args[index])
-        if args[index].__class__ is ndarray and args[index].nbytes < SHARE_FROM:
-            return args[index].copy()
         if key in host.constants:
             if key not in self.scope.constants:
                 self.scope.constants[key] = host.issuer.hold(self.scope.run, args[index])

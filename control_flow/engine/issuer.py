@@ -120,10 +120,12 @@ class Issuer:
             self.expired.append((scope.run, *scope.holders.popitem()))
 
     def on_done(self, sender: int, done: messages.Done) -> None:
-        job, unpack = self.awaited.pop(done.id, None), self.host.port.unpack
-        if job is None:
-            return  # an answer to this host's former life
-        self.finish(job, [unpack(value) for value in done.values], unpack(done.failure) if done.failure else None)
+        job = self.awaited.pop(done.id, None)
+        if job is not None:  # else it answers this host's former life
+            values, unpack = done.values, self.host.port.unpack
+            for index in range(len(values)):
+                values[index] = unpack(values[index])
+            self.finish(job, values, None if done.failure is None else unpack(done.failure))
 
     def finish(self, job: Job, values: list[Any], failure: Failure | None) -> None:
         if failure is not None:

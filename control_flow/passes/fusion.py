@@ -7,7 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from control_flow.graph import Call, Compound, ForEach, Loop, Region, calls, walk
+from control_flow.graph import Bind, Call, Compound, ForEach, Loop, Region, Statement, calls, walk
+from control_flow.syntax import needed, passed_on, strict_source
+
+_LOOK_AHEAD = 12  # nodes
 
 
 def fuse(region: Region, is_local: Callable[[Call], bool], alone: bool) -> None:
@@ -27,6 +30,29 @@ def fuse(region: Region, is_local: Callable[[Call], bool], alone: bool) -> None:
                 if isinstance(inner, Call | Compound):
                     inner.eager = True
     _mark_fused(region)
+    for inner, repeats in [(region, False), *((r, isinstance(node, Loop)) for node in nodes for r in node.regions)]:
+        for index, node in enumerate(inner):
+            if isinstance(node, Call):
+                following = inner[index + 1 : index + _LOOK_AHEAD] + inner[:_LOOK_AHEAD] * repeats
+                is_simple = len(node.candidates) == 1 and not node.unpacks and not node.eager
+                node.awaited = is_simple and is_local(node) and _all_wait_for(node, following[: _LOOK_AHEAD - 1])
+
+
+def _all_wait_for(call: Call, following: Region) -> bool:
+    """Whether the program has to stop for this call's result before it can start any that is independent of it."""
+    dependent = set(call.outputs)
+    for node in following:
+        if not dependent.isdisjoint(needed(strict_source(node))):
+            return True
+        if isinstance(node, Bind | Call) and not dependent.isdisjoint(passed_on(node)):
+            if isinstance(node, Call) and not node.only_ops:
+                return False
+            dependent.update(node.outputs)
+        elif isinstance(node, Bind | Statement):
+            dependent.difference_update(node.outputs)
+        else:
+            return False
+    return False
 
 
 def _mark_fused(region: Region) -> bool:

@@ -60,6 +60,7 @@ def fill_expression(text: str, **holes: Any) -> ast.expr:
 
 
 _IF_BOUND = "try:\n BODY\nexcept _rr.UNBOUND:\n pass"
+_HOLD = "_rr_args = [X]; X = None; X = _rr.hold(_rr_args)"
 _PAUSE = "if _rr_clock.due: _rr.pause()"
 _PREPARE = {
     Effect.SLOW: "if _rr.unsettled: _rr.flush()",
@@ -107,6 +108,10 @@ class BlockWriter:
                 return self._compound(node)
             case graph.Call() if node.eager:
                 return self._call(node, "T = _rr.call_now(_rr_callee, _rr_args, _rr_names)")
+            case graph.Call() if node.awaited:
+                code = self._call(node, "T = _rr.call_awaited(_rr_callee, _rr_args, _rr_names)")
+                # A variable may be passed on more than once, and in a cell it need not be copied for that.
+                return code if node.targets[0].startswith(TEMPORARY) else code + fill(_HOLD, X=node.targets[0])
             case graph.Call():
                 return self._call(
                     node, "T = _rr.issue(_rr_callee, _rr_args, _rr_names, LINE, PARTS, GROUP); _rr_args = None"
@@ -127,7 +132,7 @@ class BlockWriter:
             case graph.Return():
                 return fill("_rr.result = X", X=items[0]) + self._leave(None)
             case graph.Hold():
-                return fill(_IF_BOUND, BODY=fill("_rr_args = [X]; X = None; X = _rr.hold(_rr_args)", X=target))
+                return fill(_IF_BOUND, BODY=fill(_HOLD, X=target))
             case graph.Append() if self.eager:
                 return fill("L.append(X)", L=items[0], X=items[1])
             case graph.Append():

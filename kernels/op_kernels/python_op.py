@@ -128,8 +128,9 @@ class PythonOp:
             value = args[index]
             kind = type(value)
             if kind is ndarray and value.nbytes < BORROW_FROM:  # `lend`'s commonest case, without the call
-                args[index] = value = value.copy() if on_heap else value.view()
-                value.setflags(False)
+                if type(value.base) is not bytes or not value.flags.c_contiguous:  # else nobody can write to it
+                    args[index] = value = value.copy() if on_heap else value.view()
+                    value.setflags(False)
             elif kind not in ATOMS:
                 watch: Watch = []
                 # State outlives the call, so it must not see a buffer that the caller can still write.

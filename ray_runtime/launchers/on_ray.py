@@ -16,6 +16,7 @@ from ray_runtime.launchers.base import Died, Events, Launcher, Seat
 from ray_runtime.launchers.ray_actor import CONCURRENCY, OpActor, RayCarrier, cause_of
 from ray_runtime.launchers.ray_placement import Reservations, checked_by_ray
 from ray_runtime.shipment import Shipment
+from ray_runtime.transport.wire import Packet
 from ray_runtime.worker import Settings
 
 _RemoteOpActor: Any = ray.remote(OpActor)
@@ -62,7 +63,7 @@ class _Actor:
     def _pull_once(self) -> None:
         for packet in ray.get(self.for_carrier.pull.remote()):
             buffers = [ray.get(part) if isinstance(part, ray.ObjectRef) else part for part in packet.buffers]
-            self._events.deliver(self._serial, packet._replace(buffers=buffers))
+            self._events.deliver(self._serial, Packet(packet.number, packet.body, buffers))
 
 
 class RayLauncher(Launcher):

@@ -36,7 +36,7 @@ class RayCarrier:
     def carry(self, sender: int, to: Address, packet: Packet) -> None:
         parts = [self._put(buffer, to) if len(buffer) > self._inline_limit else buffer for buffer in packet.buffers]
         if to.host == DRIVER:
-            self.for_driver.put(packet._replace(buffers=parts))
+            self.for_driver.put(Packet(packet.number, packet.body, parts))
             return
 
         def check(outcome: Any) -> None:  # Ray drops the error of a call that nobody looks at

@@ -157,7 +157,7 @@ class Endpoint:
         events = poll(0)
         if not events and spin:
             deadline = time.perf_counter() + spin
-            while not (events := poll(0)) and time.perf_counter() < deadline:
+            while not (events := poll(0) or poll(0) or poll(0)) and time.perf_counter() < deadline:
                 os.sched_yield()  # costs nothing on a free core, and frees a busy one
         if not events and timeout != 0:
             events = poll(None if timeout is None else timeout * 1000)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -25,7 +25,7 @@ class WireError(Exception):
     """The bytes are not a packet."""
 
 
-class Packet(NamedTuple):
+class Packet(msgspec.Struct, gc=False):
     number: int
     body: bytes
     buffers: list[Any]
