@@ -31,6 +31,8 @@ from ray_runtime.transport.wire import Packet
 
 TURN = 0.01  # seconds that a run may keep the host before others, and a cancellation, get a look
 GRACE = 0.0002  # how long a paused run waits for others' mail before it goes on
+_PATIENCE, _RETRY_EVERY = 3, 8
+BURST = 64  # polls between offers of the core to others, if there are cores for all
 SPIN = 0.0003  # how long a host polls for the next message before it sleeps
 
 
@@ -153,8 +155,9 @@ class Worker:
         caller.set(INSIDE_OP)
         self.host = Host(settings.host, settings.serial, settings.place, endpoint, BOUNDARY, self.clock)
         endpoint.on_messages = self.host.receive
+        endpoint.burst = range(BURST if settings.process and settings.process.has_own_core else 1)
         try:
-            self._loop(self.host, SPIN if settings.process and settings.process.may_poll else 0.0)
+            self._loop(self.host, SPIN if settings.process else 0.0)
             self.host.close()
         except BaseException as error:
             self.report(settings.serial, "".join(traceback.format_exception(error)))
@@ -164,14 +167,18 @@ class Worker:
 
     def _loop(self, host: Host, spin: float) -> None:
         endpoint, clock, carrier = self.endpoint, self.clock, self.endpoint.carrier
+        misses = 0  # polls in a row that found nothing; after a few, only every so often is one tried
         while not self._stopped:
             if host.busy:
                 endpoint.drain(0)
-            elif not endpoint.drain(0, GRACE if host.paused else spin):
-                if host.paused:
+            elif host.paused:
+                if not endpoint.drain(0, GRACE):
                     host.resume_paused()
-                else:
-                    self._sleep()
+            elif spin and (misses < _PATIENCE or misses % _RETRY_EVERY == 0) and endpoint.drain(0, spin):
+                misses = 0
+            else:
+                misses += 1
+                self._sleep()
             if clock.due and host.paused:
                 host.resume_paused()
             host.step()

@@ -49,6 +49,8 @@ class Fiber:
         if self.snapshots:
             self.snapshots.clear()
         if not self.scope.aborted:
+            if not self.host.runnable and not self.host.executor.ready:
+                self.host.flush()  # the round would end with this anyway, but a peer is waiting
             self.park()
         if self.scope.aborted:
             self.abort()

@@ -14,6 +14,7 @@ import threading
 import weakref
 
 _SCRIPT = """
+trap "" TERM INT HUP
 while read -r line; do groups=$line; done
 for group in $groups; do kill -9 "-$group"; done
 for link in "$0"/claim-*; do [ -h "$link" ] && rm -rf "$(readlink "$link")"; done

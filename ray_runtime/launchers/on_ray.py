@@ -19,7 +19,7 @@ from ray_runtime.shipment import Shipment
 from ray_runtime.transport.wire import Packet
 from ray_runtime.worker import Settings
 
-_RemoteOpActor: Any = ray.remote(OpActor)
+_RemoteOpActor: Any = ray.remote(enable_task_events=False)(OpActor)
 
 
 class _Actor:

@@ -26,6 +26,8 @@ _SWITCHES = {
 # and the dashboard off. The others serve an autoscaler and forward output, which our actors do themselves.
 _UNWANTED = ("start_api_server", "start_monitor", "start_log_monitor")
 _node_id: str | None = None
+# Ray frees objects once a second, so a loop would keep moving on to fresh pages, and paying for their faults.
+_FREE_AT_ONCE = {"free_objects_period_milliseconds": 0}
 
 
 def start() -> None:
@@ -49,7 +51,13 @@ def _start() -> None:
         mock.patch.multiple(node.Node, **dict.fromkeys(_UNWANTED, mock.DEFAULT)),
         mock.patch.object(worker, "listen_error_messages"),  # prints to stdout of crashes that we report or repair
     ):
-        ray.init("local", include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+        ray.init(
+            "local",
+            include_dashboard=False,
+            _system_config=dict(_FREE_AT_ONCE),
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+        )
     _node_id = ray.get_runtime_context().get_node_id()
 
 

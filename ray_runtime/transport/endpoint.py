@@ -69,6 +69,7 @@ class Endpoint:
         self.on_messages: Callable[[int, list[Any]], None] = lambda sender, messages: None
         self.on_broken: Callable[[int], None] = lambda serial: None
         self.before_sending: dict[str, Callable[[], None]] = {}  # each is called once
+        self.burst = range(1)
         self.packets_between_hosts = 0
         self.peers: dict[int, Peer] = {}  # by serial number
         self._by_host: dict[int, Peer] = {}
@@ -153,14 +154,9 @@ class Endpoint:
 
     def drain(self, timeout: float | None, spin: float = 0.0) -> bool:
         """Handles what has arrived, waiting up to `timeout` seconds, the first `spin` of them awake."""
-        poll = self._poller.poll
-        events = poll(0)
-        if not events and spin:
-            deadline = time.perf_counter() + spin
-            while not (events := poll(0) or poll(0) or poll(0)) and time.perf_counter() < deadline:
-                os.sched_yield()  # costs nothing on a free core, and frees a busy one
-        if not events and timeout != 0:
-            events = poll(None if timeout is None else timeout * 1000)
+        events = self._spin(spin) if spin else []
+        if not events and (timeout != 0 or not spin):
+            events = self._poller.poll(timeout and timeout * 1000)
         for descriptor, _ in events:
             link = self._links.get(descriptor)
             if link is not None:
@@ -177,6 +173,16 @@ class Endpoint:
         self._tasks.clear()
         for peer in self.peers.values():
             peer.address = peer.link = None
+
+    def _spin(self, seconds: float) -> list[tuple[int, int]]:
+        poll, deadline = self._poller.poll, time.perf_counter() + seconds
+        while True:
+            for _ in self.burst:
+                if events := poll(0):
+                    return events
+            if time.perf_counter() > deadline:
+                return []
+            os.sched_yield()  # costs little on a free core, and frees a busy one
 
     def _run_tasks(self) -> None:
         self._bell.recv(4096)

@@ -60,7 +60,7 @@ def test_a_stopped_job_leaves_no_actor(head, jobs):
     client.stop_job(job)
     wait_until(lambda: client.get_job_status(job) == JobStatus.STOPPED)
     wait_until(lambda: not any(is_alive(int(pid)) for pid in pids))
-    wait_until(lambda: not list(Path(os.environ["TMPDIR"]).glob("ray-runtime-*/link")))
+    wait_until(lambda: not list(Path(os.environ["TMPDIR"]).glob("ray-runtime-*")))
 
 
 @pytest.mark.parametrize("name", ["script", "command line"])
