@@ -17,6 +17,7 @@ from benchmarks.rows import Limit, Peer, Row
 from benchmarks.timing import Figures, Timer, Work
 from ray_runtime.runtime import MAP_WINDOW
 
+ray.cloudpickle.register_pickle_by_value(cascade)  # the peers' actors cannot import the examples
 SAMPLES, CONFIDENCE = cascade.make_samples(512)[0], 0.9
 CLASSIFIERS = [cascade.Classifier.__wrapped__(cascade.CENTRES[:, :n]) for n in cascade.FEATURES.values()]
 EXPERTS, STEPS, START = 8, 100, np.arange(8)

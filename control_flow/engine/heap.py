@@ -13,7 +13,7 @@ from typing import Any
 from numpy import ndarray
 
 from control_flow.engine.fiber import Fiber
-from control_flow.engine.reading import UNREADABLE, can_send, try_read
+from control_flow.engine.reading import UNREADABLE, can_send, is_tiny, try_read
 from control_flow.engine.records import FORKED, HEAP, HELD, PACKED, PENDING, SHARE_FROM, Cell, Failure
 from control_flow.messages import PACK, READ
 
@@ -65,14 +65,18 @@ class Heap(Fiber):
         while cell.state == PENDING or cell.state == FORKED:
             self.wait()
 
-    def read(self, cell: Cell, read: tuple[str, bool, bool], *extras: Any) -> Any:
+    def read(self, cell: Cell, read: tuple[str, bool, bool, str], *extras: Any) -> Any:
         """Returns `UNREADABLE` if the program has to do the read on the value itself."""
-        source, is_metadata, brings = read
+        source, is_metadata, brings, where = read
         if extras and not can_send(extras):
             return UNREADABLE
         if cell.state == PENDING:
             if brings or cell.coming:
                 self.await_cell(cell)
+            elif where in self.host.tiny_reads:  # as it came whole last time, asking for it saves a call
+                self.await_cell(cell)
+                if not is_tiny(cell.value):
+                    self.host.tiny_reads.discard(where)
             else:
                 args = [cell, source, is_metadata, *extras]
                 reply = self.host.issuer.call(self.scope, READ, cell.source, args, (), None, None).outputs[0]
@@ -80,6 +84,8 @@ class Heap(Fiber):
                 if not is_whole:
                     return result
                 self.host.issuer.fill(cell, result)
+                if is_tiny(result):
+                    self.host.tiny_reads.add(where)
         return try_read(cell.value, source, extras) if cell.state == HELD else UNREADABLE
 
     def pack(self, items: Any) -> Cell:

@@ -40,6 +40,7 @@ class Host:
         self.entrances: dict[FunctionType | CodeType, EntranceActor] = {}
         self.programs: dict[int, ProgramSpec] = {}
         self.constants: dict[int, Any] = {}  # the programs' global tensors, by identity
+        self.tiny_reads: set[str] = set()  # reads in the source whose value was tiny last time
         self.issuer = Issuer(self, serial << ID_BITS)
         self.executor = Executor(self)
         self.executor.kernels.update(BUILTIN_KERNELS)

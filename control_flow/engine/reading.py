@@ -13,6 +13,7 @@ from control_flow.messages import PACK, READ
 
 UNREADABLE: Any = object()
 BRING_BELOW = 2048  # bytes; so small a value comes whole, which saves a trip if it is needed again
+_FOR_ANY_TYPE = ("lambda value: value is None", "lambda value: value is not None")
 _SCALARS = (bool, int, float, complex, np.number, np.bool_, type(None))
 
 
@@ -25,10 +26,14 @@ def can_send(extras: tuple[Any, ...]) -> bool:
     return all(isinstance(extra, _SCALARS) for extra in extras)
 
 
+def is_tiny(value: Any) -> bool:
+    return bool(value.nbytes < BRING_BELOW) if value.__class__ is ndarray else isinstance(value, _SCALARS)
+
+
 def try_read(value: Any, source: str, extras: Any) -> Any:
     """The read's result, if it cannot differ from reading the program's own copy."""
-    if value.__class__ is not ndarray or value.dtype.kind in "OV":
-        return value is None if source == "lambda value: value is None" else UNREADABLE
+    if (value.__class__ is not ndarray or value.dtype.kind in "OV") and source not in _FOR_ANY_TYPE:
+        return UNREADABLE
     try:
         result = _reader(source)(value, *extras)
     except Exception:
@@ -39,8 +44,7 @@ def try_read(value: Any, source: str, extras: Any) -> Any:
 
 def _read(value: Any, source: str, is_metadata: bool, *extras: Any) -> tuple[bool, Any]:
     """Returns whether the result is the whole value, and the result."""
-    is_tiny = value.__class__ is ndarray and value.nbytes < BRING_BELOW and not is_metadata
-    result = UNREADABLE if is_tiny else try_read(value, source, extras)
+    result = UNREADABLE if is_tiny(value) and not is_metadata else try_read(value, source, extras)
     return (True, value) if result is UNREADABLE else (False, result)
 
 

@@ -18,6 +18,7 @@ from control_flow.syntax import (
     DEFERRED,
     children,
     inputs,
+    line_of,
     load,
     needed,
     passed_on,
@@ -285,7 +286,8 @@ class BlockWriter:
 
     def _read(self, tree: ast.AST) -> ast.expr:
         read = self.placement.reads[tree]
-        details = ast.Constant((read.source, read.is_metadata, read.variable in self.placement.comes_home))  # type: ignore[arg-type]
+        where = f"{self.function.original.__qualname__}:{line_of(tree)}:{read.variable}"
+        details = ast.Constant((read.source, read.is_metadata, read.variable in self.placement.comes_home, where))  # type: ignore[arg-type]
         request = ast.Call(fill_expression("_rr.read"), [load(read.variable), details, *map(load, read.extras)], [])
         forced = fill_expression("_rr.force(X)", X=read.variable)
         plain = rewrite(tree, lambda part: forced if isinstance(part, ast.Name) and part.id == read.variable else None)
