@@ -30,12 +30,17 @@ def fuse(region: Region, is_local: Callable[[Call], bool], alone: bool) -> None:
                 if isinstance(inner, Call | Compound):
                     inner.eager = True
     _mark_fused(region)
-    for inner, repeats in [(region, False), *((r, isinstance(node, Loop)) for node in nodes for r in node.regions)]:
-        for index, node in enumerate(inner):
-            if isinstance(node, Call):
-                following = inner[index + 1 : index + _LOOK_AHEAD] + inner[:_LOOK_AHEAD] * repeats
-                is_simple = len(node.candidates) == 1 and not node.unpacks and not node.eager
-                node.awaited = is_simple and is_local(node) and _all_wait_for(node, following[: _LOOK_AHEAD - 1])
+    _mark_awaited(region, is_local, repeats=False)
+
+
+def _mark_awaited(region: Region, is_local: Callable[[Call], bool], repeats: bool) -> None:
+    for index, node in enumerate(region):
+        if isinstance(node, Call):
+            following = region[index + 1 : index + _LOOK_AHEAD] + region[:_LOOK_AHEAD] * repeats
+            is_simple = len(node.candidates) == 1 and not node.unpacks and not node.eager
+            node.awaited = is_simple and is_local(node) and _all_wait_for(node, following[: _LOOK_AHEAD - 1])
+        for inner in node.regions:
+            _mark_awaited(inner, is_local, repeats=isinstance(node, Loop))
 
 
 def _all_wait_for(call: Call, following: Region) -> bool:

@@ -19,7 +19,7 @@ from ray_runtime.shipment import Shipment
 from ray_runtime.transport.wire import Packet
 from ray_runtime.worker import Settings
 
-_RemoteOpActor: Any = ray.remote(enable_task_events=False)(OpActor)
+_RemoteOpActor: Any = ray.remote(OpActor)
 
 
 class _Actor:
@@ -82,7 +82,8 @@ class RayLauncher(Launcher):
 
     def start(self, seat: Seat, settings: Settings) -> _Actor:
         with checked_by_ray(seat):
-            remote = _RemoteOpActor.options(max_concurrency=CONCURRENCY, **self._reservations.options(seat))
+            options = self._reservations.options(seat)  # task events would be recorded for every packet
+            remote = _RemoteOpActor.options(max_concurrency=CONCURRENCY, enable_task_events=False, **options)
             handle = remote.remote(settings, not self.owns_the_machine)
         return _Actor(handle, settings.serial, self.events)
 
