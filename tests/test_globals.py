@@ -1,0 +1,134 @@
+"""What a program finds around it: globals, closures and the idioms of modules."""
+
+import collections
+import functools
+
+import numpy as np
+import pytest
+
+import ray_runtime as rr
+from everyday_ops import a, b, store
+
+
+def test_globals_are_copied_when_the_runtime_starts(runtime, mode):
+    weights = np.ones(5000)
+
+    @rr.op
+    def scale(x):
+        return x * weights[0]
+
+    @rr.program
+    def program(x):
+        return scale(x) + b(weights)[0]
+
+    rt = runtime(program, mode=mode)
+    weights[:] = 100
+    assert rt.run(1) == 3
+
+
+history = []
+
+
+counter = 0
+
+
+def changes_a_name(x):
+    global counter
+    counter += a(x)
+
+
+def changes_a_list(x):
+    history.append(a(x))
+
+
+def changes_an_item(x):
+    history[0] = a(x)
+
+
+@pytest.mark.parametrize("function", [changes_a_name, changes_a_list, changes_an_item])
+def test_changing_a_global_is_refused(function):
+    with pytest.raises(rr.CompileError, match=r"test_globals\.py:\d+: .* changes `(counter|history)`") as caught:
+        rr.Runtime(rr.program(function), mode="inline")
+    assert "keep it in a class op" in str(caught.value)
+
+
+def test_a_file_that_was_edited_after_its_import_is_not_believed(runtime, tmp_path):
+    path, source = tmp_path / "edited.py", "def f(x):\n    return b(x) + 1\n"
+    path.write_text(source.replace("+ 1", "+ 2"))
+    namespace = {"b": b}
+    exec(compile(source, str(path), "exec"), namespace)
+    assert runtime(rr.program(namespace["f"])).run(1) == 3
+
+
+def test_a_global_that_cannot_be_copied_is_named():
+    rows = (row for row in "ab")
+
+    @rr.op
+    def read():
+        return next(rows)
+
+    with pytest.raises(rr.CompileError, match=r"test_globals\.py:\d+: `read` uses `rows`, which cannot be copied"):
+        rr.Runtime(read, mode="inline")
+
+
+STOP = object()
+
+
+@functools.cache
+def cached(n):
+    return n if n < 2 else b(cached(n - 1))
+
+
+@functools.singledispatch
+def by_type(x):
+    return a(x)
+
+
+by_type.register(str, lambda x: b(x))
+
+
+@rr.op(frozen=True)
+class Base:
+    def __init__(self, scale):
+        self.scale = scale
+
+    @classmethod
+    def load(cls, text):
+        return cls(int(text))
+
+    def times(self, x):
+        return x * self.scale if x else STOP
+
+
+@rr.op
+class Child(Base):
+    def __init__(self):
+        Base.__init__(self, 7)
+
+
+loaded, child = Base.load("3"), Child()
+
+
+@rr.program
+def common_idioms(x):
+    ids = collections.defaultdict(lambda: len(ids))
+    y = a(x)
+    first, second = ids[y], ids["z"]
+    items = iter(range(6))
+    rows = [(a(v), list(zip(range(1), items, strict=False))) for v in items]
+    return cached(4), by_type(1), by_type("s"), loaded.times(0) is STOP, child.times(x), first, second, rows
+    return store.write("dead code")
+
+
+def test_common_idioms(runtime, mode):
+    rt = runtime(common_idioms, mode=mode)
+    assert rt.run(2) == common_idioms(2)
+    assert rt.run(2)[:7] == (8, 2, "ss", True, 14, 0, 1)
+    assert isinstance(child, Base)
+
+
+def test_a_random_generator_that_two_actors_would_copy_is_refused():
+    rng = np.random.default_rng(0)
+    one, two = rr.op(lambda: rng.random(), place="p"), rr.op(lambda: rng.normal(), place="q")
+    with pytest.raises(rr.CompileError, match="draw from the random generator `rng`"):
+        rr.Runtime(one, two, mode="inline")
