@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -58,8 +59,11 @@ def greedy(ids: list[int], count: int) -> list[int]:
 def inputs(prompts: int, timer: Timer) -> tuple[list[list[int]], int, Work]:
     """Prompts of 4 to 11 tokens, cut from one text, and how many tokens to add to each."""
     ids, count = list(decode.load_tokenizer().encode(TEXT).ids), timer.size(24, 3)
-    cut = [ids[index : index + 4 + (index + 4) % 8] for index in range(prompts)]
-    return cut, count, Work([greedy(prompt, count) for prompt in cut], prompts * count)
+    cuts = (ids[index : index + 4 + (index + 4) % 8] for index in range(len(ids) - 4))
+    decoded = ((prompt, greedy(prompt, count)) for prompt in cuts)
+    # The example stops at the end token, and every system must do the same work.
+    chosen = list(itertools.islice((pair for pair in decoded if model().end_token not in pair[1]), prompts))
+    return [prompt for prompt, _ in chosen], count, Work([tokens for _, tokens in chosen], prompts * count)
 
 
 def served_half() -> type:

@@ -242,7 +242,7 @@ class Fleet:
         working = sum(bool(other.host.ops) for other in self.members.values()) or 1
         spare = cores() // working if self.launcher.owns_the_machine else 1
         threads = math.ceil(options.num_cpus) or int(os.environ.get("OMP_NUM_THREADS") or spare or 1)
-        return ProcessSettings(threads, options.num_gpus, has_own_core=len(self.members) <= cores())
+        return ProcessSettings(threads, options.num_gpus)
 
     def _link(self, members: list[Member]) -> None:
         """Links each to the driver."""

@@ -28,7 +28,6 @@ def _log_levels() -> dict[str, int]:
 class ProcessSettings:
     threads: int
     gpus: float
-    has_own_core: bool
     path: list[str] = field(default_factory=lambda: [os.path.abspath(entry) for entry in sys.path])
     log_levels: dict[str, int] = field(default_factory=_log_levels)
 

@@ -32,7 +32,6 @@ from ray_runtime.transport.wire import Packet
 TURN = 0.01  # seconds that a run may keep the host before others, and a cancellation, get a look
 GRACE = 0.0002  # how long a paused run waits for others' mail before it goes on
 _PATIENCE, _RETRY_EVERY = 3, 8
-BURST = 64  # polls between offers of the core to others, if there are cores for all
 SPIN = 0.0003  # how long a host polls for the next message before it sleeps
 
 
@@ -155,7 +154,6 @@ class Worker:
         caller.set(INSIDE_OP)
         self.host = Host(settings.host, settings.serial, settings.place, endpoint, BOUNDARY, self.clock)
         endpoint.on_messages = self.host.receive
-        endpoint.burst = range(BURST if settings.process and settings.process.has_own_core else 1)
         try:
             self._loop(self.host, SPIN if settings.process else 0.0)
             self.host.close()

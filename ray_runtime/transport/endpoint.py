@@ -22,6 +22,8 @@ from ray_runtime.transport.links import LINK_ERRORS, Link, connect
 from ray_runtime.transport.wire import Packet, Serializer, WireError, framed
 
 DRIVER_SERIAL = 0
+_BURST = 32  # polls
+_UNTAKEN_YIELD = 3e-6  # seconds
 # Notice of an effect must have left this process before the effect happens, and output must not pile up.
 _UNBUFFERED = (Effect, Output)
 
@@ -69,7 +71,7 @@ class Endpoint:
         self.on_messages: Callable[[int, list[Any]], None] = lambda sender, messages: None
         self.on_broken: Callable[[int], None] = lambda serial: None
         self.before_sending: dict[str, Callable[[], None]] = {}  # each is called once
-        self.burst = range(1)
+        self._burst = range(1)
         self.packets_between_hosts = 0
         self.peers: dict[int, Peer] = {}  # by serial number
         self._by_host: dict[int, Peer] = {}
@@ -175,14 +177,16 @@ class Endpoint:
             peer.address = peer.link = None
 
     def _spin(self, seconds: float) -> list[tuple[int, int]]:
+        """Polls, offering the core to others: now and then while nobody takes it, and at once while somebody does."""
         poll, deadline = self._poller.poll, time.perf_counter() + seconds
         while True:
-            for _ in self.burst:
+            for _ in self._burst:
                 if events := poll(0):
                     return events
-            if time.perf_counter() > deadline:
+            if (offered := time.perf_counter()) > deadline:
                 return []
-            os.sched_yield()  # costs little on a free core, and frees a busy one
+            os.sched_yield()
+            self._burst = range(1 if time.perf_counter() - offered > _UNTAKEN_YIELD else _BURST)
 
     def _run_tasks(self) -> None:
         self._bell.recv(4096)

@@ -18,7 +18,7 @@ _HEADER = struct.Struct("<QQI")
 _SIZE = struct.Struct("<Q")
 _INDEX = struct.Struct("<I")
 _LARGEST = 2**38  # bytes in one body or buffer
-_CHUNK = 2**16
+_CHUNK = 2**14  # whatever part of a buffer comes in with its header is copied, so not more
 
 
 class WireError(Exception):
