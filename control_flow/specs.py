@@ -29,6 +29,7 @@ class Definition:
     constructor: tuple[tuple[Any, ...], dict[str, Any]] | None = None  # None for a function
     uid: str = field(default_factory=new_uid)
     describe: Callable[[], dict[str, Any]] | None = None  # its kernel, for `explain`
+    copies_its_weights: bool = False  # so the constructor may read them where they arrive
 
     @property
     def stateful(self) -> bool:

@@ -82,6 +82,7 @@ class OnnxModel(Program):
     def _instance(self, name: str, kernel: Kernel) -> Any:
         instance = _frozen_op(kernel.target).on(self.places[kernel.place])(*kernel.arguments)
         instance.__definition__.name = f"{self.name}.{name}"
+        instance.__definition__.copies_its_weights = True
         instance.__definition__.describe = kernel.describe
         return instance
 

@@ -6,7 +6,6 @@ import dataclasses
 from typing import Any
 
 from control_flow.specs import Definition
-from op_kernels.value_kinds import by_reference
 from ray_runtime.pickling import Pickler, Purpose
 from ray_runtime.pipeline import Addition
 from ray_runtime.plan import HostPlan, Plan
@@ -40,5 +39,6 @@ def pack(plan: Plan, survey: Survey, host: HostPlan, addition: Addition) -> Ship
     for definition in methods:
         if definition.constructor is not None:
             parts = dumps(Purpose.OP, definition.constructor, definition.name)
-            shipment.constructors[definition.uid] = parts, by_reference(definition.constructor)
+            # The store's pages are small. NumPy's own are huge, which makes products with weights a third faster.
+            shipment.constructors[definition.uid] = parts, not definition.copies_its_weights
     return shipment
