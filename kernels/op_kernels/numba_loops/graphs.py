@@ -1,7 +1,7 @@
 """Walks a body's nodes in order, checking each against its ONNX schema and writing its code."""
 
 from collections import ChainMap, Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from op_kernels.numba_loops.tensors import (
     stored,
 )
 from op_kernels.numba_loops.translation import Declined, Status
+from op_kernels.to_onnx import graphs_in
 
 OLDEST_OPSET = 7  # the first with NumPy's broadcasting
 NEWEST_DEFINITION = 28  # an op redefined after this opset may mean something else
@@ -46,7 +47,7 @@ def check(body: onnx.ModelProto) -> str | None:
 
 
 def require_translatable(body: onnx.ModelProto) -> None:
-    graphs, opset = list(_graphs(body.graph)), _opset(body)
+    graphs, opset = list(graphs_in(body.graph)), _opset(body)
     nodes = [node for graph in graphs for node in graph.node]
     if unknown := sorted({n.op_type for n in nodes if n.domain not in _DOMAINS or n.op_type not in {*OPS, "If"}}):
         raise Declined(f"no translation for {', '.join(unknown)}")
@@ -56,14 +57,6 @@ def require_translatable(body: onnx.ModelProto) -> None:
         _schema(node, opset)
     for graph in graphs:
         _require_plain_tensors(graph)
-
-
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
 
 
 def _opset(body: onnx.ModelProto) -> int:
@@ -129,7 +122,7 @@ class Walker:
     def __init__(self, code: Code, body: onnx.ModelProto) -> None:
         self._code, self._opset = code, _opset(body)
         self._reads: Counter[str] = Counter()
-        for graph in _graphs(body.graph):
+        for graph in graphs_in(body.graph):
             self._reads.update(name for n in graph.node if n.op_type not in ("Shape", "Size") for name in n.input)
             self._reads.update(output.name for output in graph.output)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from onnx import numpy_helper
 
 from op_kernels.identity import Array
 from op_kernels.onnx_front.errors import ModelError
+from op_kernels.to_onnx import graphs_in
 from op_kernels.value_type import Type
 
 Source = str | os.PathLike[str] | onnx.ModelProto
@@ -94,25 +94,17 @@ def _external(tensor: ir.ExternalTensor, model: Path | None) -> Array:
 
 def _within_onnx_ir(proto: onnx.ModelProto) -> onnx.ModelProto:
     """onnx-ir reads neither map types nor sparse tensors, so a copy goes without the former and fills the latter."""
-    if not any(_maps(graph) or graph.sparse_initializer or _sparse_values(graph) for graph in _graphs(proto.graph)):
+    if not any(_maps(graph) or graph.sparse_initializer or _sparse_values(graph) for graph in graphs_in(proto.graph)):
         return proto
     copy = onnx.ModelProto()
     copy.CopyFrom(proto)
-    for graph in _graphs(copy.graph):
+    for graph in graphs_in(copy.graph):
         for info in _maps(graph):
             info.ClearField("type")
         graph.initializer.extend(map(_dense, graph.sparse_initializer))
         for attribute in _sparse_values(graph):
             attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
     return copy
-
-
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
 
 
 def _maps(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
