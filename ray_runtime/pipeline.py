@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,7 @@ from control_flow.scheduler import ControlNodeScheduler
 from control_flow.specs import InstanceSpec, OpSpec, ProgramSpec
 from op_kernels.python_kernels import build_kernels
 from ray_runtime.arrows import arrows_of
+from ray_runtime.pickling import Pickler
 from ray_runtime.plan import Entry, HostPlan, Plan
 from ray_runtime.survey import Survey
 
@@ -91,9 +92,10 @@ class _Compilation:
                 self._add_op(op)
         placed = [program for program in self.met.programs.values() if program.place and not program.is_generator]
         starting = [program for program in dict.fromkeys(self.roots + placed) if program.key not in self.plan.routes]
+        met = {program.key: self.survey.met_in(program, program.name) for program in starting}
         for program in starting:
-            self._add_program(program)
-        leads_to = {program.key: self._routes_met_in(program) for program in starting}
+            self._add_program(program, list(met[program.key].ops.values()))
+        leads_to = {program.key: self._routes_of(program, met[program.key]) for program in starting}
         for host, addition in list(self.additions.items()):
             if addition.programs:
                 self._schedule(host, addition.programs, [r for p in addition.programs for r in leads_to[p.key]])
@@ -140,19 +142,18 @@ class _Compilation:
         self.plan.routes[op.key] = route
         self.plan.entries[op.key] = Entry(op, route, frozenset([host.index]), False)
 
-    def _add_program(self, program: ProgramSpec) -> None:
-        host = self._host_at(program.place or self._first_place(program))
+    def _add_program(self, program: ProgramSpec, ops: Sequence[OpSpec]) -> None:
+        host = self._host_at(program.place or self._first_place(program, ops))
         host.programs.append(program)
         self.additions.setdefault(host, Addition()).programs.append(program)
-        met = self.survey.met_in(program, program.name).ops.values()
-        has_effects = program.function in self.module.effectful or any(op.definition.stateful for op in met)
+        has_effects = program.function in self.module.effectful or any(op.definition.stateful for op in ops)
         index = len(self.plan.routes)
         self.plan.routes[program.key] = Route(
             index, host.index, program.name, host.place, program.key, has_effects, True
         )
 
-    def _first_place(self, program: ProgramSpec) -> str:
-        stack: list[Callee] = [*list(self.survey.met_in(program, program.name).ops.values())[:1], program]
+    def _first_place(self, program: ProgramSpec, ops: Sequence[OpSpec]) -> str:
+        stack: list[Callee] = [*ops[:1], program]
         seen = set()
         while stack:
             callee = stack.pop()
@@ -165,8 +166,7 @@ class _Compilation:
                 stack += self.module.callees.get(function, [])[::-1]  # type: ignore[arg-type]
         return program.name
 
-    def _routes_met_in(self, program: ProgramSpec) -> list[Route]:
-        met = self.survey.met_in(program, program.name)
+    def _routes_of(self, program: ProgramSpec, met: Pickler) -> list[Route]:
         placed = [key for key, other in met.programs.items() if other.place and key in self.plan.routes]
         return [self.plan.routes[key] for key in (program.key, *met.ops, *placed)]
 

@@ -122,17 +122,12 @@ class Heap(Fiber):
             self.force_all(here := values[:fetched])
             return expression(self, *here, *values[fetched:])
 
-        def resolve() -> None:
-            cell.value, cell.state = evaluate(), HEAP
-            for waiter in cell.waiters:
-                waiter.wake()
-
         if not any([self._shares_pending(value) for value in values]):
             return evaluate()
         for value in values[:fetched]:
             self.want(value)
         cell = Cell(0, self.scope.run, self.host.index, FORKED)
-        self.deferred.append(resolve)
+        self.deferred.append(lambda: cell.resolve(evaluate()))
         self.unsettled = True
         self.catch_up(_MOST_DEFERRED)
         return cell

@@ -21,7 +21,8 @@ class Cell:
     """Stands for a value that may be elsewhere, or not made yet.
 
     PENDING: an op at `source` makes it. HELD: it is here, and nobody can write to it. HEAP: the program has it,
-    and may have changed it. PACKED: it is a tuple or list of cells. FORKED: another strand makes it.
+    and may have changed it. PACKED: it is a tuple or list of cells. FORKED: another strand, or a deferred
+    expression, makes it.
     """
 
     __slots__ = (
@@ -43,7 +44,14 @@ class Cell:
         self.holders: Any = ()  # the other hosts that keep its value, or will
         self.followers: tuple[Job, ...] = ()  # calls that need it, and leave when its own call does
         self.coming = False  # it will be filled here
-        self.sent = False  # its call has left, so a new arrow needs a message
+        # Its call has left, so a new arrow needs a message. Of a PACKED cell: a deferred expression holds it.
+        self.sent = False
+
+    def resolve(self, value: Any) -> None:
+        """Gives a FORKED cell its value, which is on the heap already, and wakes the strands that wait for it."""
+        self.value, self.state = value, HEAP
+        for waiter in self.waiters:
+            waiter.wake()
 
 
 class Lease:

@@ -16,7 +16,7 @@ from control_flow import messages
 from control_flow.actors import END, OUTERMOST, EntranceActor, Frame, Step, apply
 from control_flow.engine.calling import Calling
 from control_flow.engine.reading import UNREADABLE
-from control_flow.engine.records import FORKED, HEAP, PACKED, Abort, Cell, Failure, Job
+from control_flow.engine.records import FORKED, PACKED, Abort, Cell, Failure, Job
 from control_flow.engine.scope import Scope
 from control_flow.errors import Line, record
 from control_flow.specs import ProgramSpec
@@ -237,9 +237,7 @@ class Strand(Calling):
         def run() -> None:
             result = self._follow(entrance.id)
             self.join()
-            cell.value, cell.state = result, HEAP
-            for waiter in cell.waiters:
-                waiter.wake()
+            cell.resolve(result)
 
         self._guarded(run)
         while self.forks:
