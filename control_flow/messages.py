@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import Struct
 
-DRIVER = -1  # the driver's address, beside the hosts' 0, 1, ...
+DRIVER = -1  # the driver's address. The hosts' are above it, and those of the driver's hotlines below.
 READ = -1  # the op that does a pure read where a value lives
 PACK = -2  # the op that makes a tuple or list where it is needed
 ID_BITS = 44  # ids count up from each host's serial number shifted by this

@@ -1,6 +1,6 @@
 """The driver's one thread: it sends each run's inputs to the actor where it starts, and hands over what comes back.
 
-All of its state is changed only on that thread. Other threads post tasks, so Ctrl-C can never cut a write short.
+Other threads post tasks, so Ctrl-C can never cut a write short. Only a hotline takes the `turn`, to note a lone run.
 An unfinished run is queued, in flight, stopped, or a suspect that waits for its trial.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future
@@ -50,6 +51,7 @@ class Dispatcher:
         self.endpoint = endpoint
         self.fleet = fleet
         self.timeout = timeout
+        self.turn = threading.RLock()  # the thread lets go of it only to sleep
         self.gate = Gate()
         self.roster = Roster(fleet)
         self.unfinished: dict[Run, None] = {}  # in the order of their deadlines
@@ -76,9 +78,7 @@ class Dispatcher:
         raise Closed
 
     def admit(self, run: Run) -> None:
-        self.unfinished[run] = None
-        if self.timeout is not None:
-            run.deadline = time.monotonic() + self.timeout
+        self._enrol(run)
         if self.is_closed:
             self.finish(run, None, CancelledError())
         else:
@@ -103,19 +103,27 @@ class Dispatcher:
         return self.roster.is_ready(run.hosts)
 
     def start(self, run: Run) -> None:
-        roster, route = self.roster, run.entry.route
-        if roster.gone and (gone := run.hosts & roster.gone.keys()):
-            self.finish(run, None, ActorLostError(roster.gone[min(gone)]))
-            return
-        run.id, self.next_id = self.next_id, self.next_id + 1
-        self.in_flight[run.id] = run
-        context = None
-        if run.replicas:
-            roster.load.update(run.replicas.values())
-            context = messages.Context(run.replicas, 0, 0)
-        if route.has_effects and not route.is_program:
-            run.effect = route.name
-        self._post(run, messages.Call(run.id, 0, route.index, run.args, run.keywords, False, [[DRIVER]], context))
+        if self.roster.gone and (gone := run.hosts & self.roster.gone.keys()):
+            self.finish(run, None, ActorLostError(self.roster.gone[min(gone)]))
+        else:
+            self._post(run, self._launch(run, DRIVER))
+
+    def could_start_alone(self, run: Run) -> bool:
+        """Whether nothing is under way that the run could overtake."""
+        is_busy = self.unfinished or self.endpoint.has_tasks or self.held or self.roster.owing or self.roster.gone
+        return not is_busy and not self.is_closed and self.assign(run)
+
+    def start_alone(self, run: Run, hotline: int) -> messages.Call:
+        self._enrol(run)
+        return self._launch(run, hotline)
+
+    def on_answer(self, sender: int, batch: list[Any]) -> None:
+        """On the caller's thread. What a run printed must come before its result, so unread mail goes first."""
+        with self.turn:
+            if len(self.unfinished) == 1 and batch[-1].failure is None and not self.endpoint.has_mail:
+                self._on_arrival(batch.pop())
+            if batch or self._to_tell:
+                self.endpoint.post(lambda: self._on_messages(sender, batch))
 
     def give_credit(self, run: Run, items: int) -> None:
         if run.id is not None:
@@ -161,17 +169,20 @@ class Dispatcher:
     def _serve(self) -> None:
         patience = None
         while not self.is_closed:
-            try:
-                self.endpoint.drain(patience)
-                patience = self._end_round()
-            except Exception as error:  # nobody else could ever end these runs
-                logging.getLogger("ray_runtime").exception("The driver failed, and its runs with it.")
-                for run in list(self.unfinished):
-                    self.cancel(run, error)
-                self.endpoint.post(lambda: None)
-        for table in (self.in_flight, self._outbox, self._arrived):
-            table.clear()
-        self.endpoint.close()
+            events = self.endpoint.wait(patience)
+            with self.turn:
+                try:
+                    self.endpoint.handle(events)
+                    patience = self._end_round()
+                except Exception as error:  # nobody else could ever end these runs
+                    logging.getLogger("ray_runtime").exception("The driver failed, and its runs with it.")
+                    for run in list(self.unfinished):
+                        self.cancel(run, error)
+                    self.endpoint.wake()
+        with self.turn:
+            for table in (self.in_flight, self._outbox, self._arrived):
+                table.clear()
+            self.endpoint.close()
 
     def _end_round(self) -> float | None:
         """Returns how long the thread may sleep."""
@@ -213,8 +224,23 @@ class Dispatcher:
         return None
 
     def _post(self, run: Run, message: messages.Message) -> None:
-        home = run.entry.route.host
-        self._outbox.setdefault(run.replicas.get(home, home), []).append(message)
+        self._outbox.setdefault(run.home, []).append(message)
+
+    def _enrol(self, run: Run) -> None:
+        self.unfinished[run] = None
+        if self.timeout is not None:
+            run.deadline = time.monotonic() + self.timeout
+
+    def _launch(self, run: Run, answer_to: int) -> messages.Call:
+        route, context = run.entry.route, None
+        run.id, self.next_id = self.next_id, self.next_id + 1
+        self.in_flight[run.id] = run
+        if run.replicas:
+            self.roster.load.update(run.replicas.values())
+            context = messages.Context(run.replicas, 0, 0)
+        if route.has_effects and not route.is_program:
+            run.effect = route.name
+        return messages.Call(run.id, 0, route.index, run.args, run.keywords, False, [[answer_to]], context)
 
     def _land(self, run: Run) -> None:
         assert run.id is not None
@@ -245,15 +271,16 @@ class Dispatcher:
         is_item = type(message) is messages.Item
         try:
             box = [self.endpoint.unpack(message.value if is_item else message.failure or message.values.pop())]
-            if type(box[0]) is Failure:
-                annotate(box[0].error)
-                self.cancel(run, box[0].error)
-            elif is_item:
-                self._on_item(run, take(box, 0))
-            else:
-                self._on_result(run, take(box, 0))
+            value = box[0] if type(box[0]) is Failure else take(box, 0)
+            if is_item and type(value) is not Failure:
+                return self._on_item(run, value)
         except Exception as error:  # copying a value can run its own code
-            self.cancel(run, error.with_traceback(None))
+            value = Failure(error.with_traceback(None))
+        if type(value) is Failure:
+            annotate(value.error)
+            self.cancel(run, value.error)
+        else:
+            self._on_result(run, value)
 
     def _on_result(self, run: Run, result: Any) -> None:
         if run.id is not None:

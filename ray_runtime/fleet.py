@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from control_flow.errors import ActorLostError, annotate
+from control_flow.messages import DRIVER
 from ray_runtime.launchers.base import Died, Handle, Launcher, Seat, cores, in_thread
 from ray_runtime.packing import pack
 from ray_runtime.pipeline import Addition
@@ -24,6 +25,7 @@ from ray_runtime.plan import HostPlan, Plan
 from ray_runtime.process_setup import ProcessSettings
 from ray_runtime.runs import Closed
 from ray_runtime.survey import Survey
+from ray_runtime.transport.codec import Codec
 from ray_runtime.transport.endpoint import Address, Endpoint
 from ray_runtime.worker import Settings
 
@@ -146,6 +148,22 @@ class Fleet:
         up = self._up()
         addresses = [member.address for member in up if member.address is not None]
         return {member: member.ask("learn", addresses) for member in up}
+
+    def new_endpoint(self) -> Endpoint:
+        """One more for the driver, with an address of its own."""
+        serial, carrier = next(self._serials), None if self.launcher.uses_links else self.launcher.carrier
+        return Endpoint(
+            Address(DRIVER - serial, serial, self.launcher.node), self._settings.secret, Codec(None), carrier
+        )
+
+    def connect(self, endpoint: Endpoint, member: Member, life: Life) -> bool:
+        """Returns whether a new endpoint and that life of the member can now reach each other."""
+        if (address := life.address) is None or not self.launcher.reaches_actors:
+            return False
+        endpoint.learn([address])
+        own = endpoint.own if self.launcher.uses_links else endpoint.own._replace(handle=endpoint)
+        member.ask("learn", [own]).result()
+        return not self.launcher.uses_links or endpoint.link_to(member.index) is not None
 
     def end(self, life: Life) -> None:
         """Returns once the actor is dead, whichever thread kills it."""

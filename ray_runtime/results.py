@@ -1,4 +1,4 @@
-"""How a run's outcome reaches its caller: a future, or a stream of items."""
+"""How a run's outcome reaches its caller: a reply, a future, or a stream of items."""
 
 from __future__ import annotations
 
@@ -23,6 +23,35 @@ class DriverThread(threading.Thread):
     def refuse(cls, action: str) -> None:
         if isinstance(threading.current_thread(), cls):
             raise RuntimeError(f"a future's callback cannot {action}, since it runs on the thread that would do that")
+
+
+class Reply:
+    """For a caller that waits. A future's locks are taken in Python, where Ctrl-C can leave them held."""
+
+    __slots__ = ("_error", "_value", "is_settled", "wake")
+
+    def __init__(self) -> None:
+        self.is_settled = False
+        self.wake: Callable[[], None] | None = None
+
+    def settle(self, value: Any, error: BaseException | None) -> None:
+        if not self.is_settled:
+            self._value, self._error, self.is_settled = value, error, True
+            if self.wake is not None:
+                self.wake()
+
+    def wait(self) -> None:
+        sleep = threading.Lock()
+        sleep.acquire()
+        self.wake = sleep.release
+        if not self.is_settled:
+            sleep.acquire()
+
+    def take(self) -> Any:
+        if self._error is None:
+            return self._value
+        box, self._error = [self._error], None
+        raise box.pop()  # a traceback must not lead back to its own error
 
 
 class RunFuture(Future[Any]):

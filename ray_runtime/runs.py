@@ -9,11 +9,14 @@ from typing import Any
 
 from control_flow.messages import Packed
 from ray_runtime.plan import Entry
-from ray_runtime.results import RunFuture, StreamSource
+from ray_runtime.results import Reply, RunFuture, StreamSource
 
 MOST_RUNS = 1024
 MOST_ARGUMENT_BYTES = 2**29
 FEWEST_RUNS = 4  # are let in whatever their size, so that one large or endless run shuts nobody out
+
+
+Outcome = Reply | RunFuture | StreamSource
 
 
 class Closed(RuntimeError):
@@ -27,11 +30,11 @@ class Run:
     args: list[Packed]  # kept until the end, to replay it from
     keywords: tuple[str, ...]
     size: int
-    outcome: RunFuture | StreamSource
+    outcome: Outcome
     owner: Any  # the runtime, which must outlive it
     needs: frozenset[int]  # hosts, before replicas are chosen
     may_have_effects: bool
-    is_gated: bool
+    is_gated: bool = False
     number: int = field(default_factory=itertools.count().__next__)  # in the order of submission
     deadline: float | None = None
     id: int | None = None  # while it is in flight
@@ -43,17 +46,23 @@ class Run:
     crashes_alone: int = 0
     trials_survived: int = 0
 
+    @property
+    def home(self) -> int:
+        """The host where it starts."""
+        return self.replicas.get(self.entry.route.host, self.entry.route.host)
+
 
 class Gate:
     """Backpressure: `enter` waits while too many runs, or too many bytes of their arguments, are unfinished."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()  # taken directly, since Ctrl-C can fall inside a condition's `__exit__`
+        self._changed = threading.Condition(self._lock)
         self._runs = self._bytes = self._waiting = 0
         self._is_open_for_good = False
 
-    def enter(self, size: int, may_wait: bool) -> None:
-        with self._changed:
+    def enter(self, run: Run, may_wait: bool) -> None:
+        with self._lock:
             while may_wait and self._is_full() and not self._is_open_for_good:
                 self._waiting += 1
                 try:
@@ -61,17 +70,18 @@ class Gate:
                 finally:
                     self._waiting -= 1
             self._runs += 1
-            self._bytes += size
+            self._bytes += run.size
+            run.is_gated = True
 
     def leave(self, size: int) -> None:
-        with self._changed:
+        with self._lock:
             self._runs -= 1
             self._bytes -= size
             if self._waiting:
                 self._changed.notify(1 if size < 2**16 else self._waiting)
 
     def open_for_good(self) -> None:
-        with self._changed:
+        with self._lock:
             self._is_open_for_good = True
             self._changed.notify_all()
 

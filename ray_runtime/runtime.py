@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
-import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,7 +17,7 @@ from ray_runtime.decorators import check_arguments
 from ray_runtime.fleet import ActorInfo
 from ray_runtime.places import check_choice
 from ray_runtime.plan import Entry
-from ray_runtime.results import RunFuture, Stream, StreamSource
+from ray_runtime.results import DriverThread, RunFuture, Stream, StreamSource
 from ray_runtime.session import MODES, Options, Session
 
 MAP_WINDOW = 64  # runs that `map` keeps in flight
@@ -35,13 +34,13 @@ class Runner:
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs it and returns its result. Ctrl-C cancels the run."""
-        if threading.current_thread() is self._session.dispatcher.thread:
-            raise RuntimeError("a future's callback cannot wait for another run: use submit")
-        return self._start(args, kwargs, waits=True)[0].result()
+        DriverThread.refuse("wait for another run")
+        self._check(args, kwargs, streams=False)
+        return self._session.run(self._entry, args, kwargs, self._runtime)
 
     def submit(self, /, *args: Any, **kwargs: Any) -> RunFuture:
         """Starts a run on copies of the arguments. Waits first if too many are unfinished."""
-        return self._start(args, kwargs, waits=False)[0]
+        return self._start(args, kwargs)[0]
 
     def map(self, /, *iterables: Iterable[Any]) -> Iterator[Any]:
         """One run for each row of arguments. Results come in order, and rows are read only as they are needed."""
@@ -51,29 +50,26 @@ class Runner:
 
     def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
         """What a generator program yields, as it yields it."""
-        entry, session = self._entry, self._session
-        if not entry.is_generator:
-            raise TypeError(f"`{entry.route.name}` is not a generator: use run or submit")
-        self._check(args, kwargs)
-        source = StreamSource()
+        self._check(args, kwargs, streams=True)
+        session, source = self._session, StreamSource()
         first = source.tail
-        run = session.submit(entry, args, kwargs, source, self._runtime, waits=False)
+        run = session.submit(self._entry, args, kwargs, source, self._runtime)
 
         def give_credit(items: int) -> None:
             session.endpoint.post(lambda: session.dispatcher.give_credit(run, items))
 
         return Stream(first, give_credit, session.stopper(run))
 
-    def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any], waits: bool) -> tuple[RunFuture, int]:
-        if self._entry.is_generator:
-            raise TypeError(f"`{self._entry.route.name}` is a generator: use stream")
-        self._check(args, kwargs)
+    def _start(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[RunFuture, int]:
+        self._check(args, kwargs, streams=False)
         future = RunFuture()
-        return future, self._session.submit(self._entry, args, kwargs, future, self._runtime, waits).size
+        return future, self._session.submit(self._entry, args, kwargs, future, self._runtime).size
 
-    def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Binding is slow, so each shape of argument list is checked once."""
-        shape = (len(args), *kwargs)
+    def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any], streams: bool) -> None:
+        if self._entry.is_generator != streams:
+            fault = "is not a generator: use run or submit" if streams else "is a generator: use stream"
+            raise TypeError(f"`{self._entry.route.name}` {fault}")
+        shape = (len(args), *kwargs)  # binding is slow, so each shape of argument list is checked once
         if shape not in self._entry.accepted:
             with contextlib.suppress(ValueError):  # a builtin with no signature
                 check_arguments(self._entry.route.name, signature_of(self._entry.target), args, kwargs)
@@ -84,7 +80,7 @@ class Runner:
         size = 0
         try:
             for row in rows:
-                window.append(self._start(row, {}, waits=False))
+                window.append(self._start(row, {}))
                 size += window[-1][1]
                 while len(window) >= MAP_WINDOW or (size > _MAP_BYTES and len(window) > 1):
                     size -= window[0][1]

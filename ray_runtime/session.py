@@ -8,27 +8,31 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
+from control_flow.engine.host import Host
 from control_flow.messages import DRIVER, Packed
 from control_flow.specs import InstanceSpec, OpSpec, ProgramSpec
 from op_kernels.identity import own, size_of
 from ray_runtime.adoption import undone_on_error
 from ray_runtime.dispatcher import Dispatcher
 from ray_runtime.fleet import Fleet, Member
+from ray_runtime.hotlines import Hotlines
 from ray_runtime.launchers.base import Launcher
+from ray_runtime.onnx_model import OnnxModel
 from ray_runtime.pipeline import Addition, compile_into
 from ray_runtime.places import parse_places
 from ray_runtime.plan import Entry, HostPlan, Plan
 from ray_runtime.recovery import Recovery
-from ray_runtime.results import DriverThread, RunFuture, StreamSource
-from ray_runtime.runs import Closed, Run
+from ray_runtime.results import DriverThread, Reply, RunFuture, StreamSource
+from ray_runtime.runs import Closed, Outcome, Run
 from ray_runtime.survey import Survey
 from ray_runtime.transport.codec import Codec, unsendable
 from ray_runtime.transport.endpoint import DRIVER_SERIAL, Address, Endpoint
 from ray_runtime.transport.wire import Packet
+from ray_runtime.visits import Visit
 from ray_runtime.watchdog import Watchdog
-from ray_runtime.worker import Settings
+from ray_runtime.worker import Settings, Worker
 
 MODES = ("ray", "multiprocessing", "inline")
 _SETTLE_SECONDS = 1.0
@@ -60,8 +64,10 @@ class Session:
         self.fleet = Fleet(self.plan, parsed, launcher, self.endpoint, settings)
         self.dispatcher = Dispatcher(self.endpoint, self.fleet, options.timeout)
         self.recovery = Recovery(self.dispatcher)
+        self.hotlines = Hotlines(self.dispatcher, self._on_broken)
         self._watchdog = Watchdog(self.dispatcher, self.recovery)
         self._entries: dict[str, Entry] = {}  # those of the plan whose actors are ready
+        self._allows_visits = options.mode == "inline" and options.fuse and options.timeout is None
         self.is_closed = False
         self._closing = threading.RLock()  # a signal handler may close too
         self._pid = os.getpid()
@@ -95,30 +101,28 @@ class Session:
             raise KeyError(f"{target!r} is not a program or op of this runtime. Pass it to Runtime(...).")
         return self._entries[key]
 
-    def submit(
-        self,
-        entry: Entry,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        outcome: RunFuture | StreamSource,
-        owner: Any,
-        waits: bool,
-    ) -> Run:
-        """`waits` says that the caller cannot change the arguments before the run ends."""
+    def run(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any], owner: Any) -> Any:
         self.check_open()
-        packed, size, met = self._pack((*args, *kwargs.values()), waits)
-        needs, has_effects = entry.hosts, entry.route.has_effects
-        for other in self._entries_of(met) if met else ():
-            needs, has_effects = needs | other.hosts, has_effects or other.route.has_effects
-        # A stream is not counted: it ends only as it is consumed, perhaps by the very thread that would wait.
-        run = Run(entry, packed, tuple(kwargs), size, outcome, owner, needs, has_effects, type(outcome) is RunFuture)
-        dispatcher = self.dispatcher
+        if self._allows_visits and (host := self._host_to_visit(entry)):
+            return Visit(host, lambda: self.is_closed).run(entry, args, kwargs)
+        run = self._new_run(entry, args, kwargs, reply := Reply(), owner)
+        try:
+            if run.size > self._codec.inline_limit or not self.hotlines.run(run, reply):
+                self._hand_over(run)
+                reply.wait()
+        except BaseException:
+            self.stopper(run)()
+            raise
+        return reply.take()
+
+    def submit(
+        self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any], outcome: RunFuture | StreamSource, owner: Any
+    ) -> Run:
+        self.check_open()
+        run = self._new_run(entry, args, kwargs, outcome, owner)
         if isinstance(outcome, RunFuture):
-            dispatcher.gate.enter(size, may_wait=threading.current_thread() is not dispatcher.thread)
             outcome.stop_run = self.stopper(run)
-        self.endpoint.post(lambda: dispatcher.admit(run))
-        if self.is_closed:  # meanwhile, so nobody may be left to admit it
-            outcome.settle(None, Closed())
+        self._hand_over(run)
         return run
 
     def stopper(self, run: Run) -> Callable[[], None]:
@@ -154,8 +158,11 @@ class Session:
                 self.is_closed = True
                 self._shut_down()
 
+    def _on_broken(self, serial: int) -> None:
+        self.recovery.lost(serial, "its link broke", is_certain=False)
+
     def _begin(self, additions: dict[HostPlan, Addition]) -> None:
-        self.endpoint.on_broken = lambda serial: self.recovery.lost(serial, "its link broke", is_certain=False)
+        self.endpoint.on_broken = self._on_broken
         self.dispatcher.supervisor = self
         self.dispatcher.thread.start()
         self._watchdog.thread.start()
@@ -172,6 +179,7 @@ class Session:
             self.endpoint.post(self.dispatcher.close)
             self.dispatcher.thread.join(_SETTLE_SECONDS)  # a callback may be keeping it
         finally:
+            self.hotlines.close()
             self.fleet.close()
             self._watchdog.close()
             atexit.unregister(self.close)
@@ -187,10 +195,35 @@ class Session:
 
         return InlineLauncher(self) if options.mode == "inline" else ProcessLauncher(self)
 
+    def _host_to_visit(self, entry: Entry) -> Host | None:
+        if isinstance(entry.target, OnnxModel) and len(entry.hosts) == 1 and not self.hotlines.is_tapped:
+            member = self.fleet.members[entry.route.host]
+            if (handle := member.life.handle) is not None and member.is_up:
+                return cast(Worker, handle.for_carrier).host
+        return None
+
+    def _new_run(
+        self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any], outcome: Outcome, owner: Any
+    ) -> Run:
+        packed, size, met = self._pack((*args, *kwargs.values()), waits=type(outcome) is Reply)
+        needs, has_effects = entry.hosts, entry.route.has_effects
+        for other in self._entries_of(met) if met else ():
+            needs, has_effects = needs | other.hosts, has_effects or other.route.has_effects
+        return Run(entry, packed, tuple(kwargs), size, outcome, owner, needs, has_effects)
+
+    def _hand_over(self, run: Run) -> None:
+        dispatcher = self.dispatcher
+        # A stream is not counted: it ends only as it is consumed, perhaps by the very thread that would wait.
+        if not isinstance(run.outcome, StreamSource):
+            dispatcher.gate.enter(run, may_wait=threading.current_thread() is not dispatcher.thread)
+        self.endpoint.post(lambda: dispatcher.admit(run))
+        if self.is_closed:  # meanwhile, so nobody may be left to admit it
+            run.outcome.settle(None, Closed())
+
     def _pack(self, values: tuple[Any, ...], waits: bool) -> tuple[list[Packed], int, list[Any]]:
         """Returns the arguments as they travel, their size, and the ops and programs among them."""
         packed, total, met = [], 0, list[Any]()
-        may_borrow = waits and self.fleet.launcher.has_own_processes
+        may_borrow = waits and self.fleet.launcher.has_own_processes  # a caller that waits cannot change them
         for value in values:
             try:
                 total += (size := size_of(value))

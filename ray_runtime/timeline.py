@@ -22,7 +22,6 @@ from ray_runtime.tracing import MOST_EVENTS, Event, MailTracer
 
 _PATIENCE, _PATIENCE_AFTER_ERROR = 60, 3  # seconds; an actor that is inside an op answers only after it
 _WORDS = {"Done": "result", "Forward": "request", "Token": "control"}
-_recording: set[Session] = set()
 Json = dict[str, Any]
 
 
@@ -46,9 +45,9 @@ class Flight(NamedTuple):
 def recording(session: Session, path: str | os.PathLike[str]) -> Iterator[None]:
     """The trace is written even if the block fails, since that is when it is wanted most."""
     check_writable(path := Path(path).absolute())
-    if session in _recording:
+    if session.hotlines.is_tapped:
         raise RuntimeError("this Runtime is already recording a timeline")
-    _recording.add(session)
+    session.hotlines.is_tapped = True
     driver, patience = MailTracer(session.endpoint), _PATIENCE_AFTER_ERROR
     try:
         session.fleet.ask_all("trace", True)
@@ -56,7 +55,7 @@ def recording(session: Session, path: str | os.PathLike[str]) -> Iterator[None]:
         patience = _PATIENCE
     finally:
         tracks = {DRIVER: Track("driver", None, session.endpoint.own.node, driver.stop())}
-        _recording.discard(session)
+        session.hotlines.is_tapped = False
         tracks |= _collect(session, patience)
         _write(path, Trace(tracks, {route.index: route.name for route in session.plan.routes.values()}))
 

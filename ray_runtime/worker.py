@@ -133,7 +133,7 @@ class Worker:
     def stop(self) -> None:
         self._stopped = self.clock.due = True
         self._active.set()
-        self.endpoint.post(lambda: None)
+        self.endpoint.wake()
         if self.listener is not None:
             self.listener.close()
 
@@ -203,5 +203,5 @@ class Worker:
     def _on_broken(self, serial: int) -> None:
         if serial == DRIVER_SERIAL:
             self.stop()
-        else:
+        elif (address := self.endpoint.peers[serial].address) is None or address.host > DRIVER:  # not a hotline
             self.report(serial, "its link to another actor broke")

@@ -47,7 +47,7 @@ class Codec:
             dtype = _names.get(value.dtype) or _name_of(value.dtype)
             if dtype:
                 size = value.nbytes
-                if to != DRIVER and size <= self.inline_limit:
+                if to > DRIVER and size <= self.inline_limit:
                     self.inline_bytes += size
                 if size <= self.in_message_limit:
                     return SmallTensor(dtype, value.shape, value.tobytes())
@@ -94,7 +94,7 @@ class Codec:
         parts = pickler.dumps(value)
         if met is not None:
             met += [*pickler.ops.values(), *pickler.programs.values()]
-        if to != DRIVER:
+        if to > DRIVER:
             self.inline_bytes += sum(len(part) for part in parts[1:] if len(part) <= self.inline_limit)
         limits = [IN_MESSAGE_LIMIT] + [self.in_message_limit] * (len(parts) - 1)
         buffers = [bytes(p) if len(p) <= limit else arrow_buffer(p) for p, limit in zip(parts, limits, strict=True)]

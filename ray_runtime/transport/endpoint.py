@@ -26,6 +26,7 @@ _BURST = 32  # polls
 _UNTAKEN_YIELD = 3e-6  # seconds
 # Notice of an effect must have left this process before the effect happens, and output must not pile up.
 _UNBUFFERED = (Effect, Output)
+Events = list[tuple[int, int]]
 
 
 class Address(NamedTuple):
@@ -52,7 +53,6 @@ class Carrier(Protocol):
 
 @dataclass(eq=False)
 class Peer:
-    host: int = DRIVER - 1  # until its address is known
     address: Address | None = None
     link: Link | None = None
     has_tried: bool = False
@@ -82,6 +82,7 @@ class Endpoint:
         self._tasks: deque[Callable[[], None]] = deque()
         self._links: dict[int, Link] = {}  # by descriptor
         self._poller = select.poll()
+        self._peeker = select.poll()  # two threads cannot use one at once
         self._bell, self._clapper = socket.socketpair()
         self._clapper.setblocking(False)
         self._poller.register(self._bell, select.POLLIN)
@@ -90,12 +91,24 @@ class Endpoint:
     def post(self, task: Callable[[], None]) -> None:
         """Has the draining thread do this. Any thread may call it."""
         self._tasks.append(task)
+        self.wake()
+
+    def wake(self) -> None:
         if not self._has_rung:
-            try:
-                self._has_rung = True
-            finally:  # even on Ctrl-C, or nobody would ever ring again
-                with contextlib.suppress(OSError):
-                    self._clapper.send(b"!")
+            self._has_rung = True
+            try:  # noqa: SIM105  # Ctrl-C could fall inside `suppress`, and then nobody would ever ring again
+                self._clapper.send(b"!")
+            except OSError:
+                pass
+
+    @property
+    def has_tasks(self) -> bool:
+        return bool(self._tasks)
+
+    @property
+    def has_mail(self) -> bool:
+        """Another thread may ask, while the draining one only waits."""
+        return bool(self._tasks or self._peeker.poll(0))
 
     def learn(self, addresses: list[Address]) -> None:
         with self._sending:
@@ -103,7 +116,7 @@ class Endpoint:
                 peer = self.peers.setdefault(address.serial, Peer())
                 former = self._by_host.get(address.host)
                 if former is None or former.address is None or former.address.serial <= address.serial:
-                    peer.host, peer.address, self._by_host[address.host] = address.host, address, peer
+                    peer.address, self._by_host[address.host] = address, peer
                     if former is not None and former is not peer:
                         former.early.clear()
                         former.address = former.link = None
@@ -121,18 +134,22 @@ class Endpoint:
         with self._sending:
             while self.before_sending:
                 self.before_sending.popitem()[1]()
-            peer = self._by_host[to]
             body, buffers = self._serializer.encode(messages)
+            needs_store = buffers and max(map(len, buffers)) > self._inline_limit
+            if needs_store and to < DRIVER:  # a hotline is only a link
+                to = DRIVER
+            peer = self._by_host[to]
             number, peer.sent = peer.sent, peer.sent + 1
-            if to != DRIVER:
+            if to > DRIVER:
                 self.packets_between_hosts += 1
             link = peer.link or self.link_to(to)
-            if link is not None and not (buffers and max(map(len, buffers)) > self._inline_limit):
+            if link is not None and not needs_store:
                 try:
                     link.write(framed(number, body, buffers))
                     if type(messages[0]) in _UNBUFFERED:
                         link.wait_until_written()
-                except OSError:
+                except OSError as error:
+                    _raise_if_from_a_signal(error)
                     self.on_broken(link.serial)
             elif self.carrier is not None and peer.address is not None:
                 try:
@@ -155,10 +172,15 @@ class Endpoint:
         return peer.link
 
     def drain(self, timeout: float | None, spin: float = 0.0) -> bool:
-        """Handles what has arrived, waiting up to `timeout` seconds, the first `spin` of them awake."""
-        events = self._spin(spin) if spin else []
-        if not events and (timeout != 0 or not spin):
-            events = self._poller.poll(timeout and timeout * 1000)
+        return self.handle(self.wait(timeout, spin))
+
+    def wait(self, timeout: float | None, spin: float = 0.0) -> Events:
+        """For something to arrive: `spin` seconds awake, and then up to `timeout` asleep."""
+        if spin and ((events := self._spin(spin)) or timeout == 0):
+            return events
+        return self._poller.poll(timeout and timeout * 1000)
+
+    def handle(self, events: Events) -> bool:
         for descriptor, _ in events:
             link = self._links.get(descriptor)
             if link is not None:
@@ -168,7 +190,7 @@ class Endpoint:
         return bool(events)
 
     def close(self) -> None:
-        for link in list(self._links.values()):
+        for link in {*self._links.values(), *(peer.link for peer in self.peers.values() if peer.link)}:
             link.close()
         self._bell.close()
         self._clapper.close()
@@ -176,7 +198,7 @@ class Endpoint:
         for peer in self.peers.values():
             peer.address = peer.link = None
 
-    def _spin(self, seconds: float) -> list[tuple[int, int]]:
+    def _spin(self, seconds: float) -> Events:
         """Polls, offering the core to others: now and then while nobody takes it, and at once while somebody does."""
         poll, deadline = self._poller.poll, time.perf_counter() + seconds
         while True:
@@ -196,7 +218,8 @@ class Endpoint:
 
     def _watch(self, link: Link) -> None:
         self._links[link.socket.fileno()] = link
-        self._poller.register(link.socket, select.POLLIN)
+        for poller in (self._poller, self._peeker):
+            poller.register(link.socket, select.POLLIN)
 
     def _read(self, link: Link) -> None:
         packets: list[Packet] = []
@@ -207,7 +230,8 @@ class Endpoint:
                 link.deframer.read(packets)
         except BlockingIOError:
             pass
-        except (OSError, EOFError, WireError):
+        except (OSError, EOFError, WireError) as error:
+            _raise_if_from_a_signal(error)
             is_open = False
         try:
             for packet in packets:
@@ -215,7 +239,8 @@ class Endpoint:
         except WireError:
             is_open = False
         if not is_open:
-            self._poller.unregister(link.socket)
+            for poller in (self._poller, self._peeker):
+                poller.unregister(link.socket)
             del self._links[link.socket.fileno()]
             link.close()
             peer.is_drained = link.socket.family == socket.AF_UNIX and not peer.early and link.deframer.is_idle
@@ -229,5 +254,11 @@ class Endpoint:
         while packet is not None:
             peer.received += 1
             if peer.address is not None:  # else it is from a life that has ended
-                self.on_messages(peer.host, self._serializer.decode(packet.body, packet.buffers))
+                self.on_messages(peer.address.host, self._serializer.decode(packet.body, packet.buffers))
             packet = peer.early.pop(peer.received, None) if peer.early else None
+
+
+def _raise_if_from_a_signal(error: Exception) -> None:
+    """A handler's `TimeoutError` is an `OSError` too, and says nothing about the link."""
+    if isinstance(error, OSError) and error.errno is None:
+        raise error
