@@ -56,7 +56,8 @@ class OnnxModel(Program):
         translation = loaded.translate(fuse)
         self.source = translation.source
         self.kernels = {name: self._instance(name, kernel) for name, kernel in translation.kernels.items()}
-        super().__init__(_define(translation, self.kernels), self.places[0] if translation.needs_place else None)
+        place = None if translation.place is None else self.places[translation.place]
+        super().__init__(_define(translation, self.kernels), place)
 
     @property
     def name(self) -> str:

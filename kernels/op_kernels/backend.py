@@ -140,8 +140,7 @@ def _may_widen(descriptor: Descriptor, dtype: str) -> bool:
     if descriptor.loop or len(descriptor.ops) != 1 or dtype not in _dtypes(*descriptor.inputs, *descriptor.constants):
         return False
     (op,) = descriptor.ops
-    has_graph = bool(op.bodies) or any(proto.HasField("g") for proto in op.protos)
-    return not has_graph and _DTYPE_ATTRIBUTES.isdisjoint(op.attributes)
+    return not op.has_graph and _DTYPE_ATTRIBUTES.isdisjoint(op.attributes)
 
 
 def _dtypes(*ports: Port) -> set[str]:

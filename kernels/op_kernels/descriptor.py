@@ -70,6 +70,10 @@ class Op:
         """Those that the node sets: numbers, strings, arrays and lists of them."""
         return {proto.name: _plain(helper.get_attribute_value(proto)) for proto in self.protos}
 
+    @property
+    def has_graph(self) -> bool:
+        return bool(self.bodies) or any(proto.HasField("g") for proto in self.protos)
+
     def to_json(self, names: bool) -> Json:
         return {
             "op": self.type,

@@ -18,7 +18,20 @@ from op_kernels.value_kinds import ATOMS, Watch, everything_in, kind_of, rebuild
 Array = np.ndarray[Any, Any]
 
 BORROW_FROM = 16 * 1024  # below this many bytes a copy costs about what a view does
+_HAND_OVER_FROM = 64 * 1024  # likewise, for the cost of `hand_over`
 _SOLE = 2  # the reference count of `box[key]` when only the box holds it
+
+
+class _HandedOver:
+    """The base of an array whose memory a library has given up. A capsule alone does not say that."""
+
+    def __init__(self, array: Array) -> None:
+        self._array, self.__array_interface__ = array, array.__array_interface__
+
+
+def hand_over(array: Array) -> Array:
+    """Lets `take` move an array that does not own its memory. The caller vouches that nobody else can reach it."""
+    return array if array.nbytes < _HAND_OVER_FROM or array.base is None else np.asarray(_HandedOver(array))
 
 
 def cast(array: Array, dtype: Any) -> Array:
@@ -90,6 +103,8 @@ def _own_item(box: Any, key: Any) -> Any:
 def _has_sole_base(view: Array) -> bool:
     if getrefcount(view.base) != _SOLE:
         return False
-    base = view.base
+    base: Any = view.base
+    if type(base) is _HandedOver:
+        return True
     # A small view of a large array is copied, so that it does not keep the rest alive.
     return type(base) is ndarray and base.base is None and base.nbytes <= 2 * view.nbytes

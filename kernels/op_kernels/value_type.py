@@ -79,6 +79,10 @@ class Type:
                 proto = helper.make_map_type_proto(_CODES[container.removeprefix("map:")], proto)
         return proto
 
+    @property
+    def is_tensor(self) -> bool:
+        return self.dtype is not None and not self.containers
+
     def inside(self, container: str) -> Type:
         return replace(self, containers=(container, *self.containers))
 

@@ -13,7 +13,7 @@ from op_kernels.backends.ort_chunk import as_chunk, chunk_descriptor
 from op_kernels.backends.ort_gaps import known_gap
 from op_kernels.backends.ort_session import make_session, onnxruntime, trial_session
 from op_kernels.descriptor import Descriptor
-from op_kernels.identity import Array
+from op_kernels.identity import Array, hand_over
 from op_kernels.to_onnx import retyped
 from op_kernels.value_type import Type
 
@@ -53,12 +53,24 @@ class OnnxRuntime(Backend):
             session = make_session(loadable, constants, target)
         except Exception:  # an arm that never runs may contradict the shapes
             session = make_session(_shapeless(loadable), constants, target)
-        inputs, outputs = [port.id for port in loadable.inputs], [output.name for output in session.get_outputs()]
-
-        def run(*arguments: Any) -> Any:
-            return session.run(outputs, dict(zip(inputs, arguments, strict=True)))
-
+        run = _runner(session, loadable)
         return as_chunk(run, descriptor.loop) if descriptor.loop else run
+
+
+def _runner(session: Any, descriptor: Descriptor) -> Built:
+    inputs, outputs = [port.id for port in descriptor.inputs], [output.name for output in session.get_outputs()]
+    # Control flow and sequences pass buffers along. Any other output is allocated for the caller, a constant too.
+    is_plain = not any(op.has_graph for op in descriptor.ops)
+    fresh = [k for k, port in enumerate(descriptor.outputs) if is_plain and port.type.is_tensor]
+
+    def run(*arguments: Any) -> Any:
+        # `session.run` only adds checks of the feed, which take longer than a small model does.
+        results = session._sess.run(outputs, dict(zip(inputs, arguments, strict=True)), None)
+        for position in fresh:
+            results[position] = hand_over(results[position])
+        return results
+
+    return run
 
 
 def _loadable(descriptor: Descriptor) -> Descriptor:

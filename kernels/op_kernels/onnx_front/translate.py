@@ -16,7 +16,7 @@ from op_kernels.onnx_front.reader import read
 from op_kernels.onnx_front.regions import Backends, Kernel, Regions
 from op_kernels.onnx_front.selection import select_backends
 from op_kernels.onnx_front.source import ENTRY, HELPERS, write_source
-from op_kernels.onnx_front.split import split
+from op_kernels.onnx_front.split import deciding_place, split
 from op_kernels.onnx_front.tree import Model
 from op_kernels.signature import Input, Signature
 
@@ -26,7 +26,7 @@ class Translation:
     source: str
     kernels: dict[str, Kernel]
     helpers: dict[str, Any]  # with the kernels, all of the source's globals
-    needs_place: bool  # otherwise its statements run at its caller's place
+    place: int | None  # of its statements; None for its caller's
     entry: str = ENTRY
 
 
@@ -43,9 +43,8 @@ class Loaded:
         """Without `fuse`, every branch and every iteration is the program's own."""
         regions = Regions(self.model, self.signature, self.backends, fuse)
         source, kernels = write_source(self.model, regions)
-        return Translation(
-            source, kernels, {**HELPERS, "signature": self.signature}, needs_place=not regions.direct_inputs
-        )
+        place = None if regions.direct_inputs else deciding_place(self.model)
+        return Translation(source, kernels, {**HELPERS, "signature": self.signature}, place)
 
 
 def load(source: Source, places: int) -> Loaded:
