@@ -1,6 +1,6 @@
 """Times ONNX models here and in onnxruntime, at the same threads, in alternating rounds.
 
-    python benchmarks/onnx_speed.py loops [MODEL.onnx ...]      # inline; also three built-in loops
+    python benchmarks/onnx_speed.py loops [MODEL.onnx ...]      # inline; also those of onnx_loops.py
     python benchmarks/onnx_speed.py models MODEL.onnx ...       # on Ray
     python benchmarks/onnx_speed.py decoder DECODER.onnx        # on Ray, split in two
 
@@ -13,14 +13,14 @@ import argparse
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 
 import ray_runtime as rr
+from onnx_loops import loops
 from op_kernels import background
 from op_kernels.backends.ort_session import onnxruntime
 
@@ -28,45 +28,7 @@ ROUNDS = 7
 PROMPT = np.array([[464, 1266, 835, 284, 2193, 257, 3303, 318]])  # "The best way to learn a language is"
 NEW_TOKENS = 64
 
-COLLATZ = """collatz (int64 x) => (int64 steps)
-    <int64 zero = {0}, int64 one = {1}, int64 two = {2}, int64 three = {3}> {
-    go = Greater(x, one)
-    last, steps = Loop("", go, x, zero) <body =
-        step (int64 i, bool on, int64 n, int64 count) => (bool again, int64 m, int64 more) {
-            rest = Mod(n, two)
-            even = Equal(rest, zero)
-            m = If(even) <then_branch = halve () => (int64 half) { half = Div(n, two) },
-                          else_branch = raise () => (int64 up) { triple = Mul(n, three)  up = Add(triple, one) }>
-            more = Add(count, one)
-            again = Greater(m, one)
-        }>
-}"""
-AVERAGE = """moving_average (float[8] start, float[N, 8] rows) => (float[N, 8] means) <float rate = {0.1}> {
-    last, means = Scan(start, rows) <num_scan_inputs = 1, body =
-        step (float[8] mean, float[8] row) => (float[8] next, float[8] out) {
-            gap = Sub(row, mean)  change = Mul(gap, rate)  next = Add(mean, change)  out = Identity(next)
-        }>
-}"""
-RNN = """rnn (float[16] start, float[N, 16] rows, float[16, 16] w) => (float[N, 16] states) {
-    last, states = Scan(start, rows) <num_scan_inputs = 1, body =
-        step (float[16] h, float[16] row) => (float[16] next, float[16] out) {
-            mixed = MatMul(h, w)  sum = Add(mixed, row)  next = Tanh(sum)  out = Identity(next)
-        }>
-}"""
-
 Work = tuple[Any, dict[str, Any]]  # a path or a ModelProto, and its inputs
-
-
-def built_in_loops() -> Iterator[Work]:
-    def normal(*shape: int) -> Any:
-        return np.random.default_rng(0).standard_normal(shape, np.float32)
-
-    for text, inputs in [
-        (COLLATZ, {"x": np.array(63_728_127)}),  # 949 steps
-        (AVERAGE, {"start": normal(8), "rows": normal(10_000, 8)}),
-        (RNN, {"start": normal(16), "rows": normal(1000, 16), "w": normal(16, 16) / 8}),
-    ]:
-        yield onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]>\n{text}'), inputs
 
 
 def from_file(path: Path) -> Work:
@@ -92,11 +54,16 @@ def repeat(call: Callable[[], Any], seconds: float) -> list[float]:
     return times
 
 
+def tensors(outputs: Any) -> list[Any]:
+    return [item for output in outputs for item in (output if isinstance(output, list) else [output])]
+
+
 def compare(theirs: Callable[[], Any], ours: Callable[[], Any]) -> tuple[float, float]:
     """The median seconds of each, once both are warm and agree."""
-    repeat(ours, 0.5)
-    background.wait()
-    for expected, found in zip(theirs(), ours(), strict=True):
+    for _ in range(2):  # a whole model gets hot later than its loops
+        repeat(ours, 0.5)
+        background.wait()
+    for expected, found in zip(tensors(theirs()), tensors(ours()), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
     times: tuple[list[float], list[float]] = [], []
     for _ in range(ROUNDS):
@@ -149,7 +116,7 @@ def main() -> None:
         for path in options.paths:
             time_decoder(path, mode, options.threads)
         return
-    for source, inputs in [*(built_in_loops() if options.work == "loops" else ()), *map(from_file, options.paths)]:
+    for source, inputs in [*(loops() if options.work == "loops" else ()), *map(from_file, options.paths)]:
         time_model(source, inputs, mode, options.threads)
 
 

@@ -23,6 +23,15 @@ from op_kernels.value_type import Dim, Type, dtype_name
 
 Json = dict[str, Any]
 
+NESTED_LOOP = ("ray_runtime", "Repeat")
+"""The domain and type of the op for a loop inside a kernel. Only the compiler is offered one.
+
+It takes (limit, condition, *initial state, a sequence to extend for each join, *extents), of which any but the state
+and extents may be left out. Without a limit it runs for the common length of the extents along `extent_axes`. Its
+`body` is (iteration, *carried) to (again, *carried, *emitted). It gives the state, and then what was emitted, as
+`joins` says: "stack", "reverse" (and stack) or "concatenate" along `join_axes`, or "list".
+"""
+
 
 @dataclass(frozen=True)
 class Port:
@@ -113,7 +122,7 @@ class LoopForm:
     """Marks a descriptor as one iteration: (iteration, *carried, *captured) to (again, *carried, *emitted).
 
     It is built as `chunk(start, stop, *carried, *captured) -> (next iteration, again, *carried, *emitted)`,
-    where what was emitted is stacked or, if `listed`, in a list.
+    where what was emitted is stacked or, if `listed`, in a list. It runs at least one iteration, and may end early.
     """
 
     carried: int

@@ -29,10 +29,12 @@ class Stack:
         return np.moveaxis(stacked, 0, self._axis) if self._axis and (parts or item_shape) else stacked
 
     def _join(self, parts: list[Array]) -> Array:
+        if self._chunked and len(parts) == 1:
+            return np.asarray(parts[0])
         try:
             return np.concatenate(parts) if self._chunked else np.stack(parts)
         except ValueError:
-            shapes = sorted({part.shape[self._chunked :] for part in parts})
+            shapes = sorted({np.shape(part)[self._chunked :] for part in parts})
             raise KernelError(f"loop output {self._name!r} changes shape between iterations: {shapes}") from None
 
 

@@ -1,76 +1,58 @@
-"""The op that runs a chunk of an ONNX loop's iterations.
+"""The ops that run an ONNX loop's iterations many at a time.
 
-Invariant: one call takes about `SLICE` seconds, or one iteration if that is longer. The program loops over
+Invariant: one call takes about `SLICE` seconds, or one innermost iteration if that is longer. The program loops over
 the calls, so a run can be cancelled, and other runs get their turn.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
-from op_kernels import background
-from op_kernels.backend import Backend, Built, Declined
-from op_kernels.build import Shared, build
+from op_kernels.backend import SLICE, Backend
+from op_kernels.build import build
 from op_kernels.join_kernels import Concatenate
 from op_kernels.region_kernel import Region
-from op_kernels.value_type import Type
+from op_kernels.takeover import Takeover
 
-SLICE = 0.01
-HOT = 0.02  # seconds spent in a loop before compiling it seems worth a core
 _GROWTH = 16
 _REMEMBERED = 1024
-_TRIALS = 3  # chunks that the compiled loop gets to show its speed
+# What the program takes to run a loop through other kernels, as far as a shortcut can hope to save it.
+_DETOUR = 4e-4
 
-Shapes = tuple[tuple[int, ...] | None, ...]
+Joins = Mapping[int, Concatenate]  # by position among the results, for the emitted lists that leave as one tensor
 
 
 @dataclass
 class _Pace:
-    """What is known about this loop on inputs of one set of shapes. Times are the best seen, per iteration."""
+    """What the last chunk on the base back end showed, for inputs of one set of shapes."""
 
     size: int = 0
-    base: float = np.inf
-    compiled: float = np.inf
-    trials: int = 0
-
-    def favours_compiled(self) -> bool:
-        return self.trials < _TRIALS or self.compiled < self.base
+    seconds: float = 1e-4  # for an iteration. Compiled code that is slower than this guess has it measured.
 
 
 class LoopKernel:
-    def __init__(
-        self, region: Region, backend: Backend, compiler: Backend | None, joins: Mapping[int, Concatenate]
-    ) -> None:
-        """`joins` is for the emitted lists, by position, that leave as one tensor."""
-        self._region, self._compiler = region, compiler
-        assert region.descriptor.loop is not None
-        self._joins = {region.descriptor.loop.carried + position: join for position, join in joins.items()}
+    """Runs chunks of a loop that has no loop inside: on the base back end, until the compiler takes over."""
+
+    def __init__(self, region: Region, backend: Backend, compiler: Backend | None, joins: Joins) -> None:
+        self._region, self._joins = region, joins
         self._base = build(backend, region.descriptor, region.constants)
-        self._compiled: dict[tuple[int, ...], Shared | None] = {}  # by the inputs' ranks; None until built
-        self._paces: dict[Shapes, _Pace] = {}
-        self._spent = 0.0
+        self._takeover = compiler and Takeover(region, compiler)
+        self._paces: dict[tuple[Any, ...], _Pace] = {}
 
     def __call__(self, start: int, size: int, limit: int, *inputs: Any) -> tuple[Any, ...]:
-        """Returns (next start, next size, whether to go on, *carried, *emitted). A run begins with size 0."""
-        arguments = self._region.complete(inputs, first=1) if self._region.defaults else inputs
-        shapes = tuple([getattr(argument, "shape", None) for argument in arguments])
-        pace = self._pace(shapes)
-        size = pace.size or size or 1  # state that grows has new shapes each time
-        began = perf_counter()
-        stop, again, *results = self._run(start, min(start + size, limit), arguments, shapes, pace)
-        seconds = perf_counter() - began
-        self._spent += seconds
-        pace.size = max(1, min(max(size, (stop - start) * _GROWTH), int((stop - start) * SLICE / max(seconds, 1e-7))))
-        for position, join in self._joins.items():
-            results[position] = join(results[position])
-        return stop, pace.size, again and stop < limit, *results
+        """Returns (next size, next start, whether to go on, *carried, *emitted). A run begins with size 0."""
+        arguments = self._region.complete(inputs, first=1)
+        pace = self._pace(arguments)
+        results = self._takeover and self._takeover.attempt((start, limit), arguments, pace.seconds)
+        # State that grows has new shapes each time, so the size comes from the run's last chunk.
+        results = results or self._on_base(start, min(start + (pace.size or size or 1), limit), arguments, pace)
+        return pace.size, *_progress(results, limit, self._joins)
 
-    def _pace(self, shapes: Shapes) -> _Pace:
+    def _pace(self, arguments: Sequence[Any]) -> _Pace:
+        shapes = tuple([getattr(argument, "shape", None) for argument in arguments])
         pace = self._paces.get(shapes)
         if pace is None:
             if len(self._paces) >= _REMEMBERED:
@@ -78,43 +60,44 @@ class LoopKernel:
             pace = self._paces[shapes] = _Pace()
         return pace
 
-    def _run(self, start: int, stop: int, arguments: Sequence[Any], shapes: Shapes, pace: _Pace) -> Sequence[Any]:
-        compiled = self._compiled_for(shapes) if pace.favours_compiled() else None
-        if compiled is not None:
-            try:
-                results, seconds = _timed(compiled.run, start, stop, arguments)
-                pace.compiled, pace.trials = min(pace.compiled, seconds), pace.trials + 1
-                return results
-            except Declined:
-                pass  # the base back end gives the result, or the error
+    def _on_base(self, start: int, stop: int, arguments: Sequence[Any], pace: _Pace) -> Sequence[Any]:
+        began = perf_counter()
         try:
-            results, seconds = _timed(self._base.run, start, stop, arguments)
+            results = self._base.run(start, stop, *arguments)
         except Exception as error:
             raise self._region.failure(error) from error
-        pace.base = min(pace.base, seconds)
-        if compiled is not None:  # the input was good, so it would be declined again
-            pace.compiled, pace.trials = np.inf, _TRIALS
+        seconds, count = max(perf_counter() - began, 1e-7), results[0] - start
+        pace.seconds = seconds / count
+        pace.size = max(1, min(max(pace.size, stop - start, count * _GROWTH), int(SLICE / pace.seconds)))
+        if self._takeover:
+            self._takeover.heat(seconds)
         return results
 
-    def _compiled_for(self, shapes: Shapes) -> Shared | None:
-        if self._compiler is None or self._spent < HOT:
-            return None
-        ranks = tuple([len(shape or ()) for shape in shapes])
-        if ranks not in self._compiled:
-            self._compiled[ranks] = None
-            background.submit(self._compile, self._compiler, ranks)
-        return self._compiled[ranks]
 
-    def _compile(self, compiler: Backend, ranks: tuple[int, ...]) -> None:
-        descriptor = self._region.descriptor
-        inputs = [
-            replace(port, type=Type(port.type.dtype, (None,) * rank))
-            for port, rank in zip(descriptor.inputs, (0, *ranks), strict=True)
-        ]
-        self._compiled[ranks] = build(compiler, replace(descriptor, inputs=tuple(inputs)), self._region.constants)
+class Shortcut:
+    """Runs a whole model, or a chunk of a loop with loops inside, but only as compiled code.
+
+    onnxruntime could not be stopped in the middle of either. So until that code exists, and whenever it declines or
+    an inner loop runs for long, the program does the work itself: the model, or one iteration.
+    """
+
+    def __init__(self, region: Region, compiler: Backend, joins: Joins) -> None:
+        self._region, self._joins, self._takeover = region, joins, Takeover(region, compiler)
+        self._is_chunk = region.descriptor.loop is not None
+        self._nothing = (False, *[None] * (len(region.descriptor.outputs) + self._is_chunk))
+
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+        """Returns (whether it ran, *outputs). A chunk takes (start, limit, ...) and gives (next start, go on, ...)."""
+        span = inputs[: 2 * self._is_chunk]
+        results = self._takeover.attempt(span, self._region.complete(inputs[len(span) :], self._is_chunk), _DETOUR)
+        if results is None:
+            self._takeover.heat(_DETOUR)
+            return self._nothing
+        return True, *(_progress(results, span[1], self._joins) if span else results)
 
 
-def _timed(chunk: Built, start: int, stop: int, arguments: Sequence[Any]) -> tuple[Sequence[Any], float]:
-    began = perf_counter()
-    results = chunk(start, stop, *arguments)
-    return results, (perf_counter() - began) / (results[0] - start)
+def _progress(chunk: Sequence[Any], limit: int, joins: Joins) -> list[Any]:
+    stop, again, *results = chunk
+    for position, join in joins.items():
+        results[position] = join(results[position])
+    return [stop, again and stop < limit, *results]

@@ -31,8 +31,10 @@ class Region:
     def weight_bytes(self) -> int:
         return sum(array.nbytes for array in (*self.constants, *self.defaults.values()))
 
-    def complete(self, arguments: Sequence[Any], first: int = 0) -> list[Any]:
+    def complete(self, arguments: Sequence[Any], first: int = 0) -> Sequence[Any]:
         """Fills in the defaults. `arguments` are the inputs from `first` on."""
+        if not self.defaults:
+            return arguments
         return [self.defaults.get(k) if given is None else given for k, given in enumerate(arguments, first)]
 
     def failure(self, error: Exception) -> KernelError:
@@ -70,9 +72,7 @@ class RegionKernel:
         self._built = build(choice.backend, choice.adapt(region.descriptor), constants)
 
     def __call__(self, *inputs: Any) -> Any:
-        arguments: Sequence[Any] = self._unchecked.check(inputs) if self._unchecked else inputs
-        if self._region.defaults:
-            arguments = self._region.complete(arguments)
+        arguments = self._region.complete(self._unchecked.check(inputs) if self._unchecked else inputs)
         try:
             results = self._built.run(*(map(self._inward, arguments) if self._converts else arguments))
             if not isinstance(results, list | tuple) or len(results) != len(self._outward):

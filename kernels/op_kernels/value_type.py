@@ -83,6 +83,10 @@ class Type:
     def is_tensor(self) -> bool:
         return self.dtype is not None and not self.containers
 
+    @property
+    def fixed_sizes(self) -> tuple[int | None, ...] | None:
+        return None if self.shape is None else tuple(dim if isinstance(dim, int) else None for dim in self.shape)
+
     def inside(self, container: str) -> Type:
         return replace(self, containers=(container, *self.containers))
 

@@ -7,7 +7,7 @@ import pytest
 
 import ray_runtime as rr
 from onnx_models.support import assert_same, f32, i64, normal, oracle, parse, reports
-from op_kernels import background, loop_kernel
+from op_kernels import background, loop_kernel, takeover
 from op_kernels.backend import Declined
 from op_kernels.backends.numba import Numba
 from op_kernels.region_kernel import KernelError
@@ -29,51 +29,125 @@ WALK = parse(
 INPUTS = i64(300), normal(300, 2), f32([0, 0])
 
 
+# Row i repeats `counts[i]` times. The inner loop writes into its state, and both loops emit in several ways.
+NEST = parse(
+    """g (float[N, 3] rows, int64[N] counts, int64 at) => (y, columns, joined, items)
+    <int64[1] first = {0}, float[3] start = {1, 2, 3}> {
+    none = SequenceEmpty()
+    y, columns = Scan(start, rows, counts) <num_scan_inputs = 2, scan_output_axes = [1], scan_output_directions = [1],
+        body = outer (float[3] s, float[3] row, int64 count) => (float[3] t, float[3] column) {
+            t = Loop(count, "", s) <body = inner (int64 j, bool on, float[3] u) => (bool on2, float[3] v) {
+                on2 = Identity(on)  picked = Gather(row, at)  old = Gather(u, first)  sum = Add(old, picked)
+                new = Sin(sum)  v = ScatterElements(u, first, new)
+            }>
+            column = Mul(t, row)
+        }>
+    n = Size(counts)
+    items = Loop(n, "", none) <body = b (int64 i, bool go, seq(float[?]) before) => (bool go2, seq(float[?]) after) {
+        go2 = Identity(go)  end = Unsqueeze(i, first)  part = Slice(y, first, end)  after = SequenceInsert(before, part)
+    }>
+    joined = ConcatFromSequence<axis = 0>(items)
+    }"""
+)
+LISTS = parse(
+    """g (seq(float[?]) given, int64 n) => (items, pieces, length)
+    <int64 zero = {0}, int64 last = {-1}, int64 two = {2}> {
+    items = Loop(n, "", given) <body = b (int64 i, bool go, seq(float[?]) old) => (bool on, seq(float[?]) new) {
+        on = Identity(go)  head = SequenceAt(old, zero)  tail = SequenceAt(old, last)
+        both = Concat<axis = 0>(head, tail)  minus = Neg(head)
+        one = SequenceInsert(old, both)  other = SequenceInsert(old, minus)  shorter = SequenceErase(other, zero)
+        kept = SequenceAt(one, last)  longer = SequenceInsert(shorter, kept, last)
+        rest = Mod(i, two)  odd = Cast<to = 9>(rest)
+        new = If(odd) <then_branch = p () => (seq(float[?]) x) { x = SequenceErase(longer) },
+                       else_branch = q () => (seq(float[?]) y) { y = Identity(longer) }>
+    }>
+    flat = ConcatFromSequence<axis = 0>(items)  pieces = SplitToSequence(flat, two)  length = SequenceLength(pieces)
+    }"""
+)
+
+
 @pytest.fixture
-def chunks(monkeypatch):
-    """Makes every loop hot, and records the chunks that numba completes."""
-    monkeypatch.setattr(loop_kernel, "HOT", 0)
-    monkeypatch.setattr(loop_kernel, "_TRIALS", 10**6)
+def compiled(monkeypatch):
+    """Makes every loop hot and keeps it compiled. It records whether each call that numba completes is a chunk."""
+    monkeypatch.setattr(takeover, "HOT", 0)
+    monkeypatch.setattr(takeover, "CREDIT", np.inf)
     completed, build = [], Numba.build
 
-    def recording_build(*arguments):
-        run = build(*arguments)
-        return lambda start, *rest: (run(start, *rest), completed.append(start))[0]
+    def recording_build(self, descriptor, *arguments):
+        run = build(self, descriptor, *arguments)
+        return lambda *inputs: (run(*inputs), completed.append("chunk" if descriptor.loop else "model"))[0]
 
     monkeypatch.setattr(Numba, "build", recording_build)
     monkeypatch.setattr("op_kernels.build._memory", {})
     return completed
 
 
-def compiled_model():
-    model = rr.load_onnx(WALK)
-    model(*INPUTS)
+def compiled_model(proto, *inputs):
+    model = rr.load_onnx(proto)
+    assert_same(model(*inputs), oracle(proto, *inputs))
     background.wait()
     return model
 
 
-def test_the_compiled_loop_takes_over_and_agrees(chunks):
-    model = compiled_model()
-    assert reports(model)[0]["backend"] == "numba"
-    chunks.clear()
+def test_the_compiled_model_takes_over_and_agrees(compiled):
+    model, rows = compiled_model(WALK, *INPUTS), normal(300, 2)
+    assert [report["backend"] for report in reports(model)] == ["numba", "numba"]
     assert_same(model(*INPUTS), oracle(WALK, *INPUTS))
-    assert chunks[0] == 0
-
-
-def test_the_compiled_loop_stops_early(chunks):
-    rows = normal(300, 2)
+    assert compiled
     rows[40] = 1e9
-    results = compiled_model()(300, rows, [0, 0])
+    results = model(300, rows, [0, 0])
     assert len(results[1]) == 41
     assert_same(results, oracle(WALK, i64(300), rows, f32([0, 0])))
-
-
-def test_an_index_out_of_range_is_the_same_error_once_compiled(chunks):
     with pytest.raises(KernelError, match=r"node 'row' \(Gather\) failed: .*idx=300"):
-        compiled_model()(301, *INPUTS[1:])
+        model(301, *INPUTS[1:])
+    assert compiled[-1] == "chunk"  # the iterations before the error
 
 
-def test_no_run_waits_for_the_compiler(chunks, monkeypatch):
+def test_nested_loops_are_compiled_together_and_stay_cancellable(compiled):
+    rows, at = normal(5, 3), i64(1)
+    model = compiled_model(NEST, rows, i64([2, 0, 1, 3, 2]), at)
+    compiled.clear()
+    for counts, index in (([1, 4, 0, 0, 7], at), ([0] * 5, i64(99))):
+        assert_same(model(rows, counts, index), oracle(NEST, rows, i64(counts), index))
+    assert "model" in compiled
+    with pytest.raises(KernelError, match=r"node 'picked' \(Gather\) failed"):
+        model(rows, [0, 0, 0, 1, 0], 3)
+    with pytest.raises(ValueError, match="must have one length"):
+        model(rows, [1] * 6, at)
+    with rr.Runtime(model, mode="inline") as runtime:
+        runtime.run(rows, [1] * 5, at)
+        background.wait()
+        endless = runtime.submit(rows, [1, 1, 2**62, 1, 1], at)
+        assert_same(runtime.run(rows, [1] * 5, at), oracle(NEST, rows, i64([1] * 5), at))
+        assert endless.cancel()
+
+
+def test_an_outer_loop_goes_on_compiled_after_an_iteration_that_was_declined(compiled):
+    text = """g (int64[N] counts) => (sums) {
+        sums = Scan(counts) <num_scan_inputs = 1, body = outer (int64 count) => (int64 sum) {
+            all = Loop(count, "") <body = inner (int64 j, bool on) => (bool on2, int64 k) {
+                on2 = Identity(on)  k = Mul(j, count)
+            }>
+            sum = ReduceSum<keepdims = 0>(all)
+        }>
+    }"""
+    model = compiled_model(parse(text), i64([1, 2]))
+    compiled.clear()
+    assert_same(model([3, 2, 0, 5000, 4]), [i64([9, 2, 0, 5000 * 4999 * 2500, 24])])
+    assert set(compiled) == {"chunk"}
+
+
+def test_sequences_are_compiled(compiled):
+    model = compiled_model(LISTS, [normal(2)], i64(1))
+    compiled.clear()
+    for given, n in (([normal(3)], 0), ([normal(1), normal(0), normal(4)], 9)):
+        assert_same(model(given, n), oracle(LISTS, given, i64(n)))
+    assert "model" in compiled
+    with pytest.raises(KernelError, match="SequenceAt"):
+        model([], 1)
+
+
+def test_no_run_waits_for_the_compiler(compiled, monkeypatch):
     finished = threading.Event()
 
     def slow_build(*arguments):
@@ -93,12 +167,12 @@ def test_no_run_waits_for_the_compiler(chunks, monkeypatch):
 @pytest.mark.parametrize("seconds", [0, 1e-4, 1])
 def test_the_result_does_not_depend_on_where_chunks_end(monkeypatch, seconds):
     monkeypatch.setattr(loop_kernel, "SLICE", seconds)
-    monkeypatch.setattr(loop_kernel, "HOT", np.inf)
+    monkeypatch.setattr(takeover, "HOT", np.inf)
     assert_same(rr.load_onnx(WALK)(*INPUTS), oracle(WALK, *INPUTS))
 
 
 @pytest.mark.parametrize(
-    ("op", "reason"), [("Trilu(s)", "no translation for Trilu"), ('Pad<mode = "edge">(s, pads)', "Pad: ")]
+    ("op", "reason"), [("Hardmax(s)", "no translation for Hardmax"), ('Pad<mode = "edge">(s, pads)', "Pad: ")]
 )
 def test_explain_says_why_a_loop_is_not_compiled(op, reason):
     text = f"""g (int64 n, float[2, 2] x) => (y) <int64[4] pads = {{0, 0, 0, 1}}> {{
@@ -122,5 +196,5 @@ def test_a_body_that_picks_from_a_split_can_be_compiled(sizes):
         }}>
     }}"""
     model = rr.load_onnx(parse(text))
-    assert [report["backend"] for report in reports(model)] == ["numba"]
+    assert [report["backend"] for report in reports(model)] == ["numba", "numba"]
     assert_same(model(3, normal(5)), oracle(parse(text), i64(3), normal(5)))

@@ -14,7 +14,10 @@ import onnx
 import onnxruntime
 import pytest
 
-from op_kernels.numba_loops import Declined, check, chunk, load, translate
+from op_kernels.backend import Declined
+from op_kernels.descriptor import LoopForm
+from op_kernels.numba_loops import check, load, loops, translate
+from op_kernels.value_type import Type
 
 F32, F64, I32, I64 = map(np.dtype, ("float32", "float64", "int32", "int64"))
 EDGES = [
@@ -43,7 +46,7 @@ EDGES = [
 
 def parse(inputs, outputs, nodes, opset=21):
     """A body. `{1, 2}` in the place of a name is an int64 constant, as is `{1}s` for a scalar."""
-    constants = []
+    constants = ["bool go = {1}"]
 
     def name(match):
         values, is_scalar = match[1], match[2]
@@ -51,7 +54,7 @@ def parse(inputs, outputs, nodes, opset=21):
         return f"k{len(constants) - 1}"
 
     nodes = re.sub(r"(?<=[(,]) ?\{([-\d, ]+)\}(s?)", name, nodes)
-    header = f'<ir_version: 10, opset_import: ["": {opset}]> body (i, go, {inputs}) => ({outputs})'
+    header = f'<ir_version: 10, opset_import: ["": {opset}]> body (i, {inputs}) => ({outputs})'
     return onnx.parser.parse_model(f"{header} <{', '.join(constants)}> {{ again = Identity(go) {nodes} }}")
 
 
@@ -69,21 +72,33 @@ def floats(*shape, dtype=F32):
     return np.random.default_rng(shape).normal(size=shape).astype(dtype)
 
 
-def session(body, values):
+def declared(body, types):
     model = onnx.ModelProto.FromString(body.SerializeToString())
-    for declared, value in zip(model.graph.input, [np.array(0), np.array(True), *values], strict=True):
-        element = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
-        declared.type.CopyFrom(onnx.helper.make_tensor_type_proto(element, [None] * value.ndim))
+    for info, (dtype, rank) in zip(model.graph.input, [(I64, 0), *types], strict=True):
+        info.type.CopyFrom(Type(dtype.name, (None,) * rank).to_proto())
+    return model
+
+
+def translated(body, types, carried=0, scanned=0):
+    """The inputs after the carried ones that are `scanned` come whole, and the body takes their rows."""
+    model = declared(body, types)
+    for info in model.graph.input[1 + carried : 1 + carried + scanned]:
+        model.graph.node.insert(0, onnx.helper.make_node("Gather", [f"all {info.name}", "i"], [info.name]))
+        info.name = f"all {info.name}"
+    return translate(model, LoopForm(carried, (False,) * (len(body.graph.output) - 1 - carried), may_stop=True))
+
+
+def session(body, values):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return onnxruntime.InferenceSession(declared(body, signature(values)).SerializeToString(), options)
 
 
 class Loop:
     def __init__(self, body, *example, carried=0, scanned=0):
         self.body, self.carried, self.scanned = body, carried, scanned
-        self.chunk = load(translate(body, carried, scanned, signature(example)), None)
+        self.chunk = load(translated(body, signature(example), carried, scanned), seconds=60)
         self.session = session(body, self.arguments(0, example))
 
     def arguments(self, i, values):
@@ -92,16 +107,16 @@ class Loop:
 
     def expected(self, start, stop, values):
         values, rows, going = list(values), [], True
-        names = [declared.name for declared in self.body.graph.input]
+        names = [info.name for info in self.body.graph.input]
         while going and start < stop:
-            feed = zip(names, [np.array(start), np.array(True), *self.arguments(start, values)], strict=True)
+            feed = zip(names, [np.array(start), *self.arguments(start, values)], strict=True)
             going, *results = self.session.run(None, dict(feed))
             values[: self.carried], start = results[: self.carried], start + 1
             rows.append(results[self.carried :])
-        return start, going.item(), *values[: self.carried], *map(np.stack, zip(*rows, strict=True))
+        return [start, going.item(), *values[: self.carried], *map(np.stack, zip(*rows, strict=True))]
 
     def agrees(self, *values, start=0, stop=1):
-        results, expected = self.chunk(start, stop, True, *values), self.expected(start, stop, values)
+        results, expected = self.chunk(start, stop, *values), self.expected(start, stop, values)
         assert results[:2] == expected[:2]
         for output, result, wanted in zip(self.body.graph.output[1:], results[2:], expected[2:], strict=True):
             assert type(result) is np.ndarray
@@ -113,9 +128,11 @@ class Loop:
         return results
 
     def declines(self, reason, *values, stop=1):
+        """It declines the last iteration, after running those before it."""
         before = [value.copy() for value in values]
+        assert stop == 1 or self.chunk(0, stop, *values)[0] == stop - 1
         with pytest.raises(Declined, match=reason):
-            self.chunk(0, stop, True, *values)
+            self.chunk(stop - 1, stop, *values)
         np.testing.assert_equal(values, before)
 
 
@@ -141,19 +158,13 @@ def distances():
 
 
 def test_a_loop_ends_at_its_condition_or_at_stop(collatz):
-    assert collatz.agrees(np.array(27), stop=2**63 - 1)[:2] == (111, False)
-    assert collatz.agrees(np.array(27), start=5, stop=9)[:2] == (9, True)
+    assert collatz.agrees(np.array(27), stop=2**63 - 1)[:2] == [111, False]
+    assert collatz.agrees(np.array(27), start=5, stop=9)[:2] == [9, True]
 
 
-def test_a_chunk_needs_something_to_do(collatz):
-    for start, stop, condition in ((3, 3, True), (0, 1, False)):
-        with pytest.raises(ValueError, match="at least one iteration"):
-            collatz.chunk(start, stop, condition, np.array(27))
-
-
-def test_long_outputs_are_made_in_pieces(collatz, monkeypatch):
-    monkeypatch.setattr(chunk, "STACK_BYTES", 64)
-    collatz.agrees(np.array(27), stop=1000)
+def test_a_chunk_ends_once_it_has_emitted_much(monkeypatch):
+    monkeypatch.setattr(loops, "CHUNK_BYTES", 64)
+    assert Loop(COLLATZ, np.array(27), carried=1).chunk(0, 1000, np.array(27))[:2] == [9, True]
 
 
 @pytest.mark.parametrize(("x", "rows"), [((3, 70), (7, 70)), ((3, 1), (7, 4)), ((3, 4), (7, 1)), ((3000, 9), (7, 9))])
@@ -183,7 +194,7 @@ def test_threads_share_a_chunk(distances):
 
 def test_carried_values_swap_grow_and_outlive_branches():
     body = parse(
-        "a, b, m, n, float[1] log, kept",
+        "a, b, m, n, log, kept",
         "again, b2, a2, n2, m2, longer, kept2",
         """a2 = Identity(a) b2 = Identity(b) m2 = Identity(m) n2 = Identity(n) longer = Concat<axis=0>(log, a)
         rest = Mod(i, {5}s) is_due = Equal(rest, {0}s)
@@ -216,7 +227,7 @@ def test_a_scan_output_must_keep_its_shape():
     body = parse("x", "again, y", "end = Unsqueeze(i, {0}) y = Slice(x, {0}, end)")
     loop = Loop(body, floats(3))
     loop.agrees(floats(3), start=3, stop=6)
-    loop.declines("shape", floats(3), stop=2)
+    assert loop.chunk(0, 9, floats(3))[0] == 1
 
 
 def test_a_squeeze_written_as_a_branch_is_assumed_to_happen():
@@ -273,7 +284,7 @@ def test_float_ops_on_edge_values():
 
 def test_float32_functions_are_accurate_to_a_few_units_in_the_last_place():
     x = np.geomspace(1e-30, 80, 20_000, dtype=F32)
-    results = Loop(emitting("x", "Exp(x)", "Tanh(x)", "Log(x)"), x).chunk(0, 1, True, x)[2:]
+    results = Loop(emitting("x", "Exp(x)", "Tanh(x)", "Log(x)"), x).chunk(0, 1, x)[2:]
     for (result,), function in zip(results, (np.exp, np.tanh, np.log), strict=True):
         np.testing.assert_array_max_ulp(result, function(x.astype(F64)).astype(F32), maxulp=4)
 
@@ -335,6 +346,62 @@ def test_a_rank_may_be_computed_from_constants():
     Loop(parse("x", "again, y", nodes), floats(2)).agrees(floats(2))
 
 
+def test_masks():
+    calls = """NonZero(x); Compress<axis=1>(x, keep); Trilu(x, {1}s); Trilu<upper=0>(x); EyeLike<k=-1, dtype=7>(x);
+    OneHot<axis=0>({0, -1, 2}, {3}s, pair)"""
+    values = floats(2, 3).round(), np.array([True, False, True]), floats(2)
+    loop = Loop(emitting("x, keep, pair", *calls.split(";")), *values)
+    loop.agrees(*values)
+    loop.agrees(np.zeros((4, 2), F32), np.zeros(2, bool), floats(2))
+    loop.declines("shape", floats(2, 2), *values[1:])
+
+
+def test_einsum():
+    calls = [f'Einsum<equation="{equation}">(a, b)' for equation in ("ij,jk->ki", "ij, jk -> ijk", "ij,jk->")]
+    loop = Loop(emitting("a, b", *calls, 'Einsum<equation="jj->j">(b)'), floats(2, 3), floats(3, 3))
+    loop.agrees(floats(2, 5), floats(5, 5))
+    loop.declines("shape", floats(2, 4), floats(5, 5))
+
+
+def test_convolution():
+    body = emitting("x, w, b", "Conv<pads=[1, 0, 2, 1], strides=[2, 1], dilations=[1, 2]>(x, w, b)")
+    loop = Loop(body, floats(1, 1, 1, 1), floats(1, 1, 1, 1), floats(1))
+    loop.agrees(floats(2, 3, 7, 6), floats(4, 3, 3, 2), floats(4))
+    loop.agrees(floats(1, 1, 2, 4), floats(1, 1, 3, 3), floats(1))
+    loop.declines("shape", floats(1, 1, 2, 3), floats(1, 1, 3, 3), floats(1))
+
+
+@pytest.mark.parametrize(
+    ("gates", "nodes"),
+    [
+        (1, "y, z = RNN<hidden_size=5>(x, w, r)"),
+        (3, 'y, z = GRU<hidden_size=5>(x, w, r, b, "", h)'),
+        (3, 'y, z = GRU<hidden_size=5, linear_before_reset=1>(x, w, r, b, "", h)'),
+        (4, 'c = Neg(h) y, "", z = LSTM<hidden_size=5>(x, w, r, b, "", h, c)'),
+    ],
+    ids=["RNN", "GRU", "GRU as in torch", "LSTM"],
+)
+def test_one_step_of_a_recurrent_layer(gates, nodes):
+    values = floats(1, 5 * gates, 3), floats(1, 5 * gates, 5), floats(1, 10 * gates), floats(1, 2, 5)
+    loop = Loop(parse("x, w, r, b, h", "again, y, z", nodes), floats(1, 2, 3), *values)
+    loop.agrees(floats(1, 2, 3), *values)
+    loop.declines("shape", floats(2, 2, 3), *values)
+
+
+def test_state_is_overwritten_only_once_nothing_can_see_it():
+    body = parse(
+        "a, b, c",
+        "again, a3, b2, c2, old, late",
+        """at = Unsqueeze(i, {0}) old = Slice(a, {0}, {3}) first = Gather(a, {0}) a2 = ScatterElements(a, at, first)
+        last = Gather(a2, at) bigger = Add(last, last) a3 = ScatterElements(a2, {0}, bigger)
+        b2 = ScatterElements<reduction="add">(b, {1}, first)
+        c2 = ScatterElements(c, at, last) late = Neg(c)""",
+    )
+    values = floats(6), floats(2), floats(7)
+    Loop(body, *values, carried=3).agrees(*values, stop=6)
+    np.testing.assert_equal(values, (floats(6), floats(2), floats(7)))
+
+
 def random_call(rng, values):
     """An op on earlier values, which may well be invalid."""
     x, y = list(values)[-1], rng.choice(list(values))
@@ -356,7 +423,7 @@ def random_body(rng, inputs, length):
         candidate = f"{nodes} {name} = {random_call(rng, values)}"
         body = parse(", ".join(inputs), f"again, {name}", candidate)
         try:
-            (result,) = session(body, inputs.values()).run([name], {"i": np.array(1), "go": np.array(True), **inputs})
+            (result,) = session(body, inputs.values()).run([name], {"i": np.array(1), **inputs})
         except Exception:
             continue
         if 0 < result.size < 500:
@@ -381,20 +448,20 @@ def test_random_chains_of_views(seed):
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        (emitting("x", "Det(x)", "NonZero(x)"), "no translation for Det, NonZero"),
+        (emitting("x", "Det(x)", "Unique(x)"), "no translation for Det, Unique"),
         (emitting("x", "com.example.Relu(x)"), "no translation for Relu"),
         (emitting("x", "Relu(x)", opset=6), "opset 6"),
         (emitting("x", "Gelu(x)", opset=13), "not in opset 13"),
         (emitting("x", "Relu<alpha=1.0>(x)"), "schema"),
         (emitting("x", "Cast<to=10>(x)"), "float32 and float64"),
-        (emitting("seq(float) x", "Identity(x)"), "sequences"),
+        (emitting("optional(float) x", "Identity(x)"), "optionals"),
         (emitting("x", *["Relu(x)"] * 201), "more than 200 nodes"),
     ],
 )
 def test_check_gives_the_reason(body, reason):
     assert reason in check(body)
     with pytest.raises(Declined, match=reason):
-        translate(body, 0, 0, [(F32, 1)])
+        translate(body, None)
 
 
 @pytest.mark.parametrize(
@@ -412,12 +479,12 @@ def test_check_gives_the_reason(body, reason):
 def test_translate_gives_the_reason(call, dtype, reason):
     assert check(emitting("x", call)) is None
     with pytest.raises(Declined, match=reason):
-        translate(emitting("x", call), 1, 0, [(np.dtype(dtype), 1)])
+        translated(emitting("x", call), [(np.dtype(dtype), 1)], carried=1)
 
 
 def test_names_do_not_reach_the_source():
     def source(name):
-        return translate(emitting(name, f"Relu({name})"), 1, 0, [(F32, 1)]).source
+        return translated(emitting(name, f"Relu({name})"), [(F32, 1)]).source
 
     assert source("x") == source('"import os # x"')
 
@@ -428,10 +495,10 @@ def test_translating_does_not_import_numba():
 
 
 def test_the_disk_cache_is_reused_and_rebuilt_when_damaged(tmp_path):
-    translation = pickle.loads(pickle.dumps(translate(COLLATZ, 1, 0, [(I64, 0)])))
+    translation = pickle.loads(pickle.dumps(translated(COLLATZ, [(I64, 0)], carried=1)))
 
     def build():
-        assert load(translation, tmp_path)(0, 200, True, np.array(27))[0] == 111
+        assert load(translation, tmp_path, seconds=60)(0, 200, np.array(27))[0] == 111
         return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nb?")}
 
     written = build()

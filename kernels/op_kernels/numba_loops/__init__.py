@@ -1,13 +1,12 @@
-"""Compiles small ONNX loop bodies, together with the loop around them, to machine code with numba.
+"""Compiles small ONNX graphs, with the loops in and around them, to machine code with numba.
 
-`translate` writes one Python function for given dtypes and ranks; shapes stay dynamic. `load`
+`translate` writes one Python function for given dtypes and ranks; sizes may stay dynamic. `load`
 compiles it, and is the only step that imports numba. Whatever might differ from onnxruntime, found
 while translating or while running, raises `Declined` and leaves the work to onnxruntime.
 """
 
-from op_kernels.numba_loops.chunk import Chunk, load
-from op_kernels.numba_loops.graphs import check
-from op_kernels.numba_loops.loop import translate
-from op_kernels.numba_loops.translation import Declined, Translation
+from op_kernels.numba_loops.checks import check
+from op_kernels.numba_loops.compiled import load
+from op_kernels.numba_loops.function import translate
 
-__all__ = ["Chunk", "Declined", "Translation", "check", "load", "translate"]
+__all__ = ["check", "load", "translate"]

@@ -5,19 +5,21 @@ expression that was already computed in an enclosing block is reused. Arithmetic
 while its operands are known, because each line costs compile time.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
-from itertools import count
+from itertools import count, takewhile
+from typing import NamedTuple
 
-from op_kernels.numba_loops.translation import Array, Declined, DType, Status
+from op_kernels.backend import Declined
+from op_kernels.identity import Array
+from op_kernels.numba_loops.translation import ALIGNMENT, FIRST_FREE_CELL, DType, Status
 
 Expr = int | str
 """A scalar: source text, or an `int` for an int64 whose value is known."""
 Index = Sequence[Expr]
 
-ALIGNMENT = 64
 MAX_ELEMENTS = 2**26
 
 
@@ -55,25 +57,54 @@ def volume(dims: Iterable[Expr]) -> str:
     return " * ".join(["1.0", *map(str, dims)])
 
 
+class Pool(NamedTuple):
+    """A stretch of the arena. If it proves too small, the caller runs the function again with a larger one."""
+
+    number: int
+    start: str
+    limit: str
+
+
+class Heap(NamedTuple):
+    """A pool that is filled as the code runs, by any number of iterations."""
+
+    pool: Pool
+    top: str  # a variable
+
+
 @dataclass
 class Block:
-    top: Expr  # the first free address in the arena
+    top: Expr  # the first free address in the pool
+    pool: Pool
+    depth: int = 0  # how many ONNX loops enclose it
+    floor: int = 0  # the depth of the innermost enclosing If, which nothing that may fail is hoisted out of
     lines: list[str] = field(default_factory=list)
     known: dict[str, str] = field(default_factory=dict)
 
 
 class Code:
     def __init__(self) -> None:
-        self.prologue = Block(top="bottom")
-        self.constants: list[Array] = []
-        self.allocated: set[Expr] = set()
-        self._blocks = [self.prologue]
+        self.preamble = ["header = address(arena)", "deadline = clock() + patience"]
+        self.cells = FIRST_FREE_CELL
+        self.constants: dict[int, Array] = {}
+        self.pools: list[int] = []
+        self.heap: Heap | None = None
+        self.allocated: dict[Expr | None, int | None] = {}  # addresses in the arena, and the depth that made each
         self._numbers = count()
         self._assumed: list[str] | None = None
+        pool = self.new_pool()
+        self._blocks = [Block(pool.start, pool)]
 
     @property
     def block(self) -> Block:
         return self._blocks[-1]
+
+    @property
+    def depth(self) -> int:
+        return self.block.depth
+
+    def child(self) -> Block:
+        return Block(self.block.top, self.block.pool, self.depth, self.block.floor)
 
     def name(self) -> str:
         return f"v{next(self._numbers)}"
@@ -84,6 +115,16 @@ class Code:
     def variable(self, initial: Expr) -> str:
         name = self.name()
         self.emit(f"{name} = {initial}")
+        return name
+
+    def assign(self, values: Mapping[str, Expr]) -> None:
+        for name, value in values.items():
+            self.emit(f"{name} = {value}")
+
+    def once(self, value: str) -> str:
+        """A variable that is set before anything else happens."""
+        name = self.name()
+        self.preamble.append(f"{name} = {value}")
         return name
 
     def let(self, value: Expr) -> Expr:
@@ -125,20 +166,50 @@ class Code:
             self.require(f"{volume(lengths)} <= {MAX_ELEMENTS}", Status.TOO_LARGE)
         return dims
 
+    def new_cells(self, count: int) -> int:
+        self.cells += count
+        return self.cells - count
+
+    def report(self, cell: int, value: Expr) -> None:
+        self.emit(f"write(int64, header, {cell}, {value})")
+
+    def constant_address(self, array: Array) -> str:
+        self.constants[cell := self.new_cells(1)] = array
+        return self.once(f"read(int64, header, {cell})")
+
+    def new_pool(self) -> Pool:
+        self.pools.append(cell := self.new_cells(2))
+        return Pool(len(self.pools) - 1, *(self.once(f"read(int64, header, {cell + k})") for k in range(2)))
+
+    def sequence_heap(self) -> Heap:
+        if self.heap is None:
+            pool = self.new_pool()
+            self.heap = Heap(pool, self.once(pool.start))
+        return self.heap
+
     def allocate(self, dtype: DType, dims: Index) -> Expr:
-        """Memory that lasts to the end of the next iteration, or for good in the prologue."""
-        address, sizes = self.block.top, (*dims, dtype.itemsize)
-        self.require(f"{volume(sizes)} <= limit - {address}", Status.ARENA_FULL)
-        self.block.top = self.variable(f"({address} + {plus(product(sizes), ALIGNMENT - 1)}) & -{ALIGNMENT}")
-        self.allocated.add(address)
+        """Memory that lasts to the end of the next iteration, or for good outside any loop."""
+        address = self.block.top
+        self.block.top = self.variable(self._end(self.block.pool, address, (*dims, dtype.itemsize), ALIGNMENT))
+        self.allocated[address] = self.depth
         return address
 
+    def take(self, heap: Heap, sizes: Index, alignment: int = 1) -> Expr:
+        address = self.variable(heap.top)
+        self.assign({heap.top: self._end(heap.pool, address, sizes, alignment)})
+        return address
+
+    def _end(self, pool: Pool, address: Expr, sizes: Index, alignment: int) -> Expr:
+        size = product(sizes)
+        self.emit(
+            f"if {size if isinstance(size, int) else volume(sizes)} > {pool.limit} - {address}: return {~pool.number}"
+        )
+        return plus(address, size) if alignment == 1 else f"({address} + {plus(size, alignment - 1)}) & -{alignment}"
+
     @contextmanager
-    def hoisted(self, wanted: bool = True) -> Iterator[None]:
-        """Sends what is written meanwhile to the prologue, which runs once for a chunk."""
-        blocks = self._blocks
-        if wanted:
-            self._blocks = [self.prologue]
+    def hoisted(self, level: int) -> Iterator[None]:
+        """Sends what is written meanwhile to just before the loops that are deeper than `level`."""
+        blocks, self._blocks = self._blocks, list(takewhile(lambda block: block.depth <= level, self._blocks))
         yield
         self._blocks = blocks
 
@@ -154,7 +225,7 @@ class Code:
 
     @contextmanager
     def nested(self, header: str) -> Iterator[None]:
-        with self.inside(Block(self.block.top)) as block:
+        with self.inside(self.child()) as block:
             yield
         self.attach(header, block)
 
@@ -194,7 +265,7 @@ class Code:
 
     def _loop(self, length: Expr, visit: Callable[[Expr], None], assumed: list[str] | None) -> Block:
         i, enclosing, self._assumed = self.name(), self._assumed, assumed
-        with self.inside(Block(self.block.top)) as block, self.nested(f"for {i} in range({length}):"):
+        with self.inside(self.child()) as block, self.nested(f"for {i} in range({length}):"):
             visit(i)
         self._assumed = enclosing
         return block

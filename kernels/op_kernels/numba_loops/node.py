@@ -4,11 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import onnx
+
+from op_kernels.backend import Declined
 from op_kernels.numba_loops.code import Code, Expr
+from op_kernels.numba_loops.in_place import Overwrites
+from op_kernels.numba_loops.sequences import Items, Value
 from op_kernels.numba_loops.tensors import Tensor, as_int64, only_element
-from op_kernels.numba_loops.translation import Declined
 
 T = TypeVar("T")
+Walk = Callable[[onnx.GraphProto, Sequence[Value], Overwrites | None], list[Value]]
 
 
 @dataclass(frozen=True)
@@ -16,22 +21,36 @@ class Node:
     code: Code
     op: str
     version: int  # the opset in which the op's definition last changed
-    inputs: Sequence[Tensor | None]
+    inputs: Sequence[Value | None]
     attributes: dict[str, Any]  # with the schema's defaults
     outputs: int
+    walk: Walk  # writes the code of one of its graphs
+    may_overwrite: bool  # its first input
 
     def __getitem__(self, position: int) -> Tensor:
-        tensor = self.optional(position)
-        if tensor is None:
-            raise Declined(f"input {position} is missing")
+        tensor = self.value(position)
+        if not isinstance(tensor, Tensor):
+            raise Declined(f"input {position} is not a tensor")
         return tensor
+
+    def sequence(self, position: int) -> Items:
+        items = self.value(position)
+        if not isinstance(items, Items):
+            raise Declined(f"input {position} is not a sequence")
+        return items
+
+    def value(self, position: int) -> Value:
+        value = self.inputs[position] if position < len(self.inputs) else None
+        if value is None:
+            raise Declined(f"input {position} is missing")
+        return value
 
     @property
     def operands(self) -> list[Tensor]:
         return [self[position] for position in range(len(self.inputs))]
 
     def optional(self, position: int) -> Tensor | None:
-        return self.inputs[position] if position < len(self.inputs) else None
+        return self[position] if position < len(self.inputs) and self.inputs[position] else None
 
     def integers(self, position: int, attribute: str) -> list[Expr] | None:
         """A list that is an input in newer opsets and an attribute in older ones."""
@@ -60,7 +79,7 @@ class Node:
         return options[value]
 
 
-Translator = Callable[[Node], Tensor | Sequence[Tensor]]
+Translator = Callable[[Node], Value | Sequence[Value]]
 OPS: dict[str, Translator] = {}
 
 

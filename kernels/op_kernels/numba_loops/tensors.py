@@ -2,7 +2,7 @@
 
 Most ops only wrap their operands' `at`, so chains of them fuse into one loop and views cost
 nothing. Memory is written when an op needs an address or a result would be computed twice, and is
-never changed once another op can see it.
+never changed while another op can see it.
 """
 
 import math
@@ -12,12 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from op_kernels.backend import Declined
+from op_kernels.identity import Array
 from op_kernels.numba_loops.code import Code, Expr, Index, offset, product, times
-from op_kernels.numba_loops.translation import Array, Declined, DType, Status
+from op_kernels.numba_loops.translation import DType, Status
 
 BOOL, INT64, FLOAT64 = np.dtype(np.bool_), np.dtype(np.int64), np.dtype(np.float64)
 DTYPES = frozenset(np.dtype(code) for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"))
 MAX_LISTED = 8
+VARYING = 2**31
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +30,7 @@ class Tensor:
     at: Callable[[Index], Expr]
     address: Expr | None = None  # set if the elements lie in memory in C order
     computed: bool = False  # reading an element does arithmetic
-    invariant: bool = False  # the same in every iteration, and available in the prologue
+    level: int = VARYING  # loops deeper than this do not change it, and it is available before they begin
     value: Array | None = None  # set for a constant
 
     @property
@@ -98,10 +101,8 @@ def constant(code: Code, value: Array) -> Tensor:
     if fits_in_registers(dtype, value.shape):
         tensor = listed(code, dtype, value.shape, [literal(dtype, item) for item in value.flat])
     else:
-        with code.hoisted():
-            tensor = stored(code, dtype, value.shape, code.let(f"address(constant{len(code.constants)})"))
-        code.constants.append(np.array(value, order="C"))
-    return replace(tensor, invariant=True, value=value)
+        tensor = stored(code, dtype, value.shape, code.constant_address(value))
+    return replace(tensor, level=0, value=value)
 
 
 def as_int64(code: Code, indices: Tensor) -> Tensor:
@@ -139,8 +140,8 @@ def copied(code: Code, tensor: Tensor) -> Tensor:
 def in_memory(code: Code, tensor: Tensor) -> Tensor:
     if tensor.address is not None:
         return tensor
-    with code.hoisted(tensor.invariant):
-        return replace(copied(code, tensor), invariant=tensor.invariant)
+    with code.hoisted(tensor.level):
+        return replace(copied(code, tensor), level=tensor.level)
 
 
 def address_of(code: Code, tensor: Tensor) -> Expr:
@@ -160,6 +161,11 @@ def evaluated(code: Code, tensor: Tensor) -> Tensor:
     """The same tensor, cheap to read many times."""
     tensor = in_registers(code, tensor)
     return in_memory(code, tensor) if tensor.computed else tensor
+
+
+def detached(code: Code, tensor: Tensor) -> Tensor:
+    """The same tensor, whatever becomes of the memory that it was made from."""
+    return (in_registers if fits_in_registers(tensor.dtype, tensor.dims) else copied)(code, tensor)
 
 
 def only_element(code: Code, tensor: Tensor) -> Expr:

@@ -1,41 +1,36 @@
 """What the translator hands to the loader, and the convention that the generated function follows.
 
-It is called as `loop(start, stop, arena, *inputs, *constants, *stacks)` and returns a `Status`. The
-arena is all the memory it may use. It begins with a report of int64 cells: the next iteration, the
-condition, then each output's byte offset in the arena and its shape.
+It is called as `run(start, stop, patience, arena, *inputs)`, where a sequence is two inputs: all of its elements,
+and its items' shapes. The arena is all the memory that it may write. That begins with a header of int64 cells,
+through which it learns where its constants and pools of memory lie, and tells where its outputs do.
+It returns a `Status`, or `~n` if pool `n` was too small.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from op_kernels.identity import Array
+
 DType = np.dtype[Any]
 
-FUNCTION = "loop"
-NEXT_ITERATION_CELL, CONDITION_CELL, FIRST_OUTPUT_CELL = range(3)
-
-
-class Declined(Exception):
-    """The compiled loop cannot promise onnxruntime's result. The message says why."""
-
-    @property
-    def reason(self) -> str:
-        return str(self)
+FUNCTION = "run"
+ITERATION_CELL, CONDITION_CELL, FIRST_FREE_CELL = range(3)
+ALIGNMENT = 64
+ROW_CELLS = 8  # a sequence is a table, and a row is an item's address, rank and shape
 
 
 class Status(IntEnum):
     DONE = 0
-    ARENA_FULL = 1
-    STACKS_FULL = 2
-    SHAPE = 3
-    INDEX = 4
-    DIVISION = 5
-    VALUE = 6
-    TOO_LARGE = 7
+    SHAPE = 1
+    INDEX = 2
+    DIVISION = 3
+    VALUE = 4
+    TOO_LARGE = 5
+    TOO_LONG = 6
 
 
 REASONS = {
@@ -44,27 +39,33 @@ REASONS = {
     Status.DIVISION: "an integer division by zero, or one that overflows",
     Status.VALUE: "a value is outside the range where the result is well defined",
     Status.TOO_LARGE: "the tensors are large enough for onnxruntime to do better",
+    Status.TOO_LONG: "an inner loop runs for too long to be left uninterrupted",
 }
 
 
+class Input(NamedTuple):
+    dtype: DType
+    rank: int  # of a sequence's items, or 0 if it has none
+    is_sequence: bool
+
+
 class Output(NamedTuple):
-    """A carried value or one row of a scan output, reported from `cell` onwards."""
+    """The header's cells from `cell` to `end` hold a tensor's address and shape, or a table's address and length."""
 
     dtype: DType
-    rank: int
     cell: int
-
-    def shape(self, report: list[int]) -> list[int]:
-        return report[self.cell + 1 : self.cell + 1 + self.rank]
+    end: int
+    is_sequence: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Translation:
-    """A loop as Python text. Constants of more than a few elements are arguments, not part of the text."""
+    """A function as Python text. Constants of more than a few elements are not part of the text."""
 
     source: str
-    inputs: tuple[tuple[DType, int], ...]
-    constants: tuple[Array, ...]
-    carried: tuple[Output | None, ...]  # None where the body hands the value on unchanged
-    stacked: tuple[Output, ...]
-    report_cells: int
+    is_chunk: bool
+    inputs: tuple[Input, ...]
+    outputs: tuple[Output, ...]
+    cells: int
+    constants: Mapping[int, Array]  # by the cell for its address
+    pools: tuple[int, ...]  # the first of two cells, for the start and the end of each

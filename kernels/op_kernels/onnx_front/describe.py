@@ -8,9 +8,10 @@ from itertools import count
 
 import numpy as np
 import onnx
+from onnx import helper
 
-from op_kernels.descriptor import Body, Descriptor, LoopForm, Op, Port
-from op_kernels.onnx_front.tree import Branch, Loop, Node, Step, Value, captures, constant, free
+from op_kernels.descriptor import NESTED_LOOP, Body, Descriptor, LoopForm, Op, Port
+from op_kernels.onnx_front.tree import Branch, Emitted, Loop, Step, Value, captures, constant, free, makes
 from op_kernels.region_kernel import Region
 
 
@@ -22,8 +23,8 @@ def find_schema(op_type: str, domain: str, opset: int) -> onnx.defs.OpSchema | N
         return None
 
 
-def region_inputs(steps: Sequence[Step]) -> list[Value]:
-    return [value for value in free(steps) if not value.is_constant]
+def region_inputs(steps: Sequence[Step], outputs: Sequence[Value] = ()) -> list[Value]:
+    return [value for value in free(steps, outputs) if not value.is_constant]
 
 
 def loop_captures(loop: Loop) -> list[Value]:
@@ -31,14 +32,24 @@ def loop_captures(loop: Loop) -> list[Value]:
 
 
 def describe(steps: Sequence[Step], outputs: Sequence[Value], opsets: Mapping[str, int]) -> Region:
-    return _Describer(opsets).region(region_inputs(steps), steps, outputs, None)
+    return _Describer(opsets).region(region_inputs(steps, outputs), steps, outputs, None)
 
 
 def describe_loop(loop: Loop, opsets: Mapping[str, int]) -> Region:
-    inputs = [loop.iteration, *(c.current for c in loop.carried), *loop_captures(loop)]
-    outputs = loop.results if loop.again else [constant(np.True_), *loop.results]
+    inputs, outputs = _body_ports(loop)
     form = LoopForm(len(loop.carried), tuple(e.listed for e in loop.emitted), may_stop=loop.again is not None)
-    return _Describer(opsets).region(inputs, loop.steps, outputs, form)
+    return _Describer(opsets).region([*inputs, *loop_captures(loop)], loop.steps, outputs, form)
+
+
+def _body_ports(loop: Loop) -> tuple[list[Value], list[Value]]:
+    inputs = [loop.iteration, *(c.current for c in loop.carried)]
+    return inputs, loop.results if loop.again else [constant(np.True_), *loop.results]
+
+
+def _join_name(emitted: Emitted) -> str:
+    if emitted.listed:
+        return "concatenate" if emitted.concatenated else "list"
+    return "reverse" if emitted.reverse else "stack"
 
 
 class _Describer:
@@ -69,13 +80,26 @@ class _Describer:
             then, otherwise = (self._body([], arm.steps, arm.results) for arm in step.arms)
             bodies = {"then_branch": then, "else_branch": otherwise}
             return Op(id, "If", condition, self._all(step.outputs), bodies=bodies, name=step.name)
-        assert isinstance(step, Node), "a loop is never inside a kernel"
+        if isinstance(step, Loop):
+            return self._nested_loop(id, step)
         opset = self._opsets.get(step.domain, 1)
         schema = find_schema(step.op_type, step.domain, opset)
         version = schema.since_version if schema else opset
         aliases = dict(zip(step.aliases, self._all(step.aliases.values()), strict=True))
         inputs, outputs = self._all(step.inputs), self._all(step.outputs)
         return Op(id, step.op_type, inputs, outputs, step.domain, version, step.attributes, {}, aliases, step.name)
+
+    def _nested_loop(self, id: str, loop: Loop) -> Op:
+        header = [loop.limit, loop.condition, *(c.initial for c in loop.carried), *(e.before for e in loop.emitted)]
+        inputs, (current, results) = self._all([*header, *(e.value for e in loop.extents)]), _body_ports(loop)
+        attributes: dict[str, Sequence[int | str]] = {
+            "extent_axes": [extent.axis or 0 for extent in loop.extents],
+            "joins": [_join_name(emitted) for emitted in loop.emitted],
+            "join_axes": [emitted.axis for emitted in loop.emitted],
+        }
+        protos = tuple(helper.make_attribute(key, values) for key, values in attributes.items() if values)
+        bodies, (domain, type) = {"body": self._body(current, loop.steps, results)}, NESTED_LOOP
+        return Op(id, type, inputs, self._all(makes(loop)), domain, 1, protos, bodies, name=loop.name)
 
     def _all(self, values: Iterable[Value | None]) -> tuple[str, ...]:
         return tuple("" if value is None else self._ids.setdefault(value, f"v{len(self._ids)}") for value in values)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,8 +12,8 @@ import numpy as np
 from op_kernels.backend import Backend, Choice, ask
 from op_kernels.backends.numba import Numba
 from op_kernels.join_kernels import Concatenate, Extend, Stack
-from op_kernels.loop_kernel import LoopKernel
-from op_kernels.onnx_front.describe import describe, describe_loop, region_inputs
+from op_kernels.loop_kernel import Joins, LoopKernel, Shortcut
+from op_kernels.onnx_front.describe import describe, describe_loop, loop_captures, region_inputs
 from op_kernels.onnx_front.tree import Branch, Emitted, Loop, Model, Node, Step, Value, makes, nodes, reads, walk
 from op_kernels.region_kernel import Region, RegionKernel, Unchecked
 from op_kernels.signature import Signature
@@ -21,6 +21,8 @@ from op_kernels.value_type import numpy_dtype
 
 # A heavier iteration dwarfs the cost of a call, and would pay for copying its state in and out of a chunk.
 _CHUNKED_UP_TO_BYTES = 2**24
+_SHORTCUT_UP_TO_BYTES = 2**22  # a shortcut holds its own copy of the weights
+_NOT_INTERRUPTIBLE = "could not be cancelled within these loops. It runs them in other kernels until this is compiled"
 
 
 @dataclass(frozen=True)
@@ -87,15 +89,35 @@ class Regions:
     def chunked(self, loop: Loop) -> Kernel | None:
         """The kernel that runs this loop's iterations in chunks, if it may have one."""
         place, base, compiler = self._base_place(loop.steps), self._backends.base, self._backends.compiler
-        if place is None:
+        if place is None or _loops_in(loop.steps):
             return None
         region = describe_loop(loop, self._opsets)
         if region.weight_bytes > _CHUNKED_UP_TO_BYTES or self._objection(base, region):
             return None
         compiles = self._objection(compiler, region) is None
         report = partial(self._report, region, Choice(compiler if compiles else base))
-        joins = {k: Concatenate(e.whole.name, e.axis) for k, e in enumerate(loop.emitted) if e.concatenated}
-        return Kernel("loop", LoopKernel, (region, base, compiler if compiles else None, joins), place, report)
+        return Kernel("loop", LoopKernel, (region, base, compiler if compiles else None, _joins(loop)), place, report)
+
+    def nest(self, loop: Loop) -> Kernel | None:
+        """The shortcut through the iterations of a loop that has loops inside, if it may have one."""
+        # It would be handed all of a sequence for each iteration that it then left to the program.
+        if any(value.type.containers for value in (*loop_captures(loop), *(c.current for c in loop.carried))):
+            return None
+        return self._shortcut(loop.steps, partial(describe_loop, loop, self._opsets), _joins(loop))
+
+    def whole(self, model: Model) -> Kernel | None:
+        """The shortcut through a model that has loops, if it may have one."""
+        return self._shortcut(model.steps, partial(describe, model.steps, model.outputs, self._opsets), {})
+
+    def _shortcut(self, steps: Sequence[Step], make_region: Callable[[], Region], joins: Joins) -> Kernel | None:
+        place, loops, compiler = self._base_place(steps), _loops_in(steps), self._backends.compiler
+        if place is None or not loops or any(emitted.padded for loop in loops for emitted in loop.emitted):
+            return None
+        region = make_region()
+        if region.weight_bytes > _SHORTCUT_UP_TO_BYTES or self._objection(compiler, region):
+            return None
+        report = partial(_summary, region, Choice(compiler), {self._backends.base.name: _NOT_INTERRUPTIBLE})
+        return Kernel("shortcut", Shortcut, (region, compiler, joins), place, report)
 
     def joiner(self, loop: Loop, emitted: Emitted, chunked: bool) -> Kernel:
         """The kernel that makes one value of what a loop emitted, at the place that has the items."""
@@ -114,17 +136,15 @@ class Regions:
         if isinstance(step, Node):
             assert step.choice is not None
             return step.place, step.choice.backend, step if step.choice.casts else None
-        if isinstance(step, Branch) and (place := self._base_place([step])) is not None:
+        if isinstance(step, Branch) and not _loops_in([step]) and (place := self._base_place([step])) is not None:
             return (place, self._backends.base, None) if self._accepts(self._backends.base, [step]) else None
         return None
 
     def _base_place(self, steps: Sequence[Step]) -> int | None:
         """The one place at which the base back end may run all these steps."""
         plain = Choice(self._backends.base)
-        if not self._fuse or any(isinstance(step, Loop) for step in walk(steps)):
-            return None
         places = {node.place if node.choice == plain else None for node in nodes(steps)}
-        return places.pop() if len(places) == 1 else None
+        return places.pop() if self._fuse and len(places) == 1 else None
 
     def _groups(self, steps: list[Step], place: int, backend: Backend) -> list[Group]:
         if len(steps) == 1 or self._accepts(backend, steps):
@@ -148,13 +168,26 @@ class Regions:
                 declined[other.name] = self._objection(other, region) or f"{choice.backend.name} is preferred"
         if choice.backend is self._backends.compiler:
             declined[self._backends.base.name] = "is second choice: it runs the loop until that is compiled"
-        return {
-            "backend": choice.backend.name,
-            "declined": declined,
-            "casts": dict(choice.casts),
-            "weight_bytes": region.weight_bytes,
-            "descriptor": choice.adapt(region.descriptor).to_json(),
-        }
+        return _summary(region, choice, declined)
+
+
+def _summary(region: Region, choice: Choice, declined: dict[str, str]) -> dict[str, Any]:
+    return {
+        "backend": choice.backend.name,
+        "declined": declined,
+        "casts": dict(choice.casts),
+        "weight_bytes": region.weight_bytes,
+        "descriptor": choice.adapt(region.descriptor).to_json(),
+    }
+
+
+def _loops_in(steps: Sequence[Step]) -> list[Loop]:
+    return [step for step in walk(steps) if isinstance(step, Loop)]
+
+
+def _joins(loop: Loop) -> Joins:
+    emitted = enumerate(loop.emitted, len(loop.carried))
+    return {position: Concatenate(e.whole.name, e.axis) for position, e in emitted if e.concatenated}
 
 
 def _direct_inputs(model: Model) -> dict[Value, int]:
@@ -162,10 +195,9 @@ def _direct_inputs(model: Model) -> dict[Value, int]:
 
     A split model with no loop is often one step of its caller's loop, whose state must not pass through one place.
     """
-    steps = list(walk(model.steps))
-    if any(isinstance(step, Loop) for step in steps) or not any(node.place for node in nodes(model.steps)):
+    if _loops_in(model.steps) or not any(node.place for node in nodes(model.steps)):
         return {}
     direct = {value for node in nodes(model.steps) for value in reads(node)}.difference(model.outputs)
-    for branch in (step for step in steps if isinstance(step, Branch)):
+    for branch in (step for step in walk(model.steps) if isinstance(step, Branch)):
         direct.difference_update([branch.condition], *(arm.results for arm in branch.arms))
     return {value: position for position, value in enumerate(model.inputs) if value in direct}

@@ -69,6 +69,11 @@ class _Writer:
                 self.line(f"{_tuple(inputs)} = signature.arrange({_tuple(inputs)}, extra, named)")
             if checked := [inputs[position] for position in here]:
                 self.line(f"{_tuple(checked)} = signature.check({tuple(here)}, {', '.join(checked)})")
+            if shortcut := self._regions.whole(model):
+                outputs = [f"output{k}" for k in range(len(model.outputs))]
+                self._call(shortcut, self._names(region_inputs(model.steps, model.outputs)), ["done", *outputs])
+                with self.indented("if done:"):
+                    self.line(f"return {_tuple(outputs)}")
             self.block(model.steps, model.outputs)
             self.line(f"return {_tuple(self._names(model.outputs))}")
 
@@ -110,45 +115,63 @@ class _Writer:
                 self._assign(self._names(branch.outputs), self._names(arm.results))
 
     def _loop(self, loop: Loop) -> None:
-        id, kernel = next(self._loops), self._regions.chunked(loop)
+        id, kernel, shortcut = next(self._loops), self._regions.chunked(loop), self._regions.nest(loop)
         parts = [f"parts{id}_{k}" for k in range(len(loop.emitted))]
         self._assign([f"i{id}", f"n{id}"], ["0", self._limit(loop)])
         self.line(f"go{id} = n{id} > 0" + (f" and {self._name(loop.condition)}.item()" if loop.condition else ""))
         self._assign(self._names(c.current for c in loop.carried), self._names(c.initial for c in loop.carried))
         for name in parts:
             self.line(f"{name} = []")
-        if kernel is None:
-            self._iterations(loop, id, parts)
-        else:
-            self._chunks(loop, id, parts, kernel)
+        if kernel:
+            self.line(f"size{id} = 0")
+        with self.indented(f"while go{id}:"):
+            if kernel:
+                self._chunk(loop, id, parts, kernel)
+            elif shortcut:
+                self._chunk_or_iteration(loop, id, parts, shortcut)
+            else:
+                self._iteration(loop, id, parts, as_chunk=False)
         self._variables.update({c.final: self._name(c.current) for c in loop.carried})
         for emitted, name in zip(loop.emitted, parts, strict=True):
-            joiner = self._regions.joiner(loop, emitted, chunked=kernel is not None)
+            joiner = self._regions.joiner(loop, emitted, chunked=bool(kernel or shortcut))
             self._call(joiner, [name, *self._join_arguments(loop, emitted)], [self._name(emitted.whole)])
 
-    def _iterations(self, loop: Loop, id: int, parts: Sequence[str]) -> None:
+    def _iteration(self, loop: Loop, id: int, parts: Sequence[str], as_chunk: bool) -> None:
         picks = _picks(loop)
-        with self.indented(f"while go{id}:"):
-            if loop.iteration in free([step for step in loop.steps if step not in picks], loop.results):
-                self.line(f"{self._name(loop.iteration)} = as_tensor(i{id})")
-            for pick in picks:
-                self.line(f"{self._name(makes(pick)[0])} = {self._name(reads(pick)[0])}[i{id}]")
-            self.block(loop.steps, loop.results, picks)
-            for emitted, name in zip(loop.emitted, parts, strict=True):
-                self.line(f"{name}.append({self._name(emitted.item)})")
-            self.line(f"again{id} = {self._name(loop.again)}.item()" if loop.again else f"again{id} = True")
-            self._assign(self._names(c.current for c in loop.carried), self._names(c.next for c in loop.carried))
-            self.line(f"i{id} = i{id} + 1")
-            self.line(f"go{id} = again{id} and i{id} < n{id}")
+        if loop.iteration in free([step for step in loop.steps if step not in picks], loop.results):
+            self.line(f"{self._name(loop.iteration)} = as_tensor(i{id})")
+        for pick in picks:
+            self.line(f"{self._name(makes(pick)[0])} = {self._name(reads(pick)[0])}[i{id}]")
+        self.block(loop.steps, loop.results, picks)
+        for emitted, name in zip(loop.emitted, parts, strict=True):
+            item = self._name(emitted.item)
+            self.line(f"{name}.append([{item}])" if as_chunk and not emitted.concatenated else f"{name}.append({item})")
+        self.line(f"again{id} = {self._name(loop.again)}.item()" if loop.again else f"again{id} = True")
+        self._assign(self._names(c.current for c in loop.carried), self._names(c.next for c in loop.carried))
+        self.line(f"i{id} = i{id} + 1")
+        self.line(f"go{id} = again{id} and i{id} < n{id}")
 
-    def _chunks(self, loop: Loop, id: int, parts: Sequence[str], kernel: Kernel) -> None:
-        state, chunks = self._names(c.current for c in loop.carried), [f"{name}_chunk" for name in parts]
-        self.line(f"size{id} = 0")
-        with self.indented(f"while go{id}:"):
-            arguments = [f"i{id}", f"size{id}", f"n{id}", *state, *self._names(loop_captures(loop))]
-            self._call(kernel, arguments, [f"i{id}", f"size{id}", f"go{id}", *state, *chunks])
-            for name, chunk in zip(parts, chunks, strict=True):
-                self.line(f"{name}.append({chunk})")
+    def _chunk(self, loop: Loop, id: int, parts: Sequence[str], kernel: Kernel) -> None:
+        state = self._names(c.current for c in loop.carried)
+        arguments = [f"i{id}", f"size{id}", f"n{id}", *state, *self._names(loop_captures(loop))]
+        self._call(kernel, arguments, [f"size{id}", f"i{id}", f"go{id}", *state, *_chunks(parts)])
+        self._keep_chunks(parts)
+
+    def _chunk_or_iteration(self, loop: Loop, id: int, parts: Sequence[str], shortcut: Kernel) -> None:
+        state = self._names(c.current for c in loop.carried)
+        progress = [f"i{id}", f"go{id}", *state]
+        offered = [f"{name}_after" for name in progress]
+        arguments = [f"i{id}", f"n{id}", *state, *self._names(loop_captures(loop))]
+        self._call(shortcut, arguments, [f"done{id}", *offered, *_chunks(parts)])
+        with self.indented(f"if done{id}:"):
+            self._assign(progress, offered)
+            self._keep_chunks(parts)
+        with self.indented("else:"):
+            self._iteration(loop, id, parts, as_chunk=True)
+
+    def _keep_chunks(self, parts: Sequence[str]) -> None:
+        for name, chunk in zip(parts, _chunks(parts), strict=True):
+            self.line(f"{name}.append({chunk})")
 
     def _limit(self, loop: Loop) -> str:
         if loop.limit is not None:
@@ -185,6 +208,10 @@ class _Writer:
             guess = dim if isinstance(dim, int) or len(declared) != len(inferred) else declared[axis]
             dims.append(self._length(extents[dim]) if dim in extents else str(guess if isinstance(guess, int) else 0))
         return _tuple(dims)
+
+
+def _chunks(parts: Sequence[str]) -> list[str]:
+    return [f"{name}_chunk" for name in parts]
 
 
 def _tuple(items: Sequence[str]) -> str:

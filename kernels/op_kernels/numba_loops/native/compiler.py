@@ -15,9 +15,10 @@ import numba
 import numpy as np
 from numba import types
 
+from op_kernels.backend import Declined
 from op_kernels.numba_loops.native import maths, matmul, primitives
 from op_kernels.numba_loops.tensors import DTYPES, INT64, type_name
-from op_kernels.numba_loops.translation import FUNCTION, Declined, DType, Translation
+from op_kernels.numba_loops.translation import FUNCTION, DType, Translation
 
 _LIBRARY = (primitives, maths, matmul)
 _GLOBALS = {
@@ -28,7 +29,7 @@ _GLOBALS = {
 }
 
 
-def compile_loop(translation: Translation, cache_dir: Path | None) -> Callable[..., int]:
+def compile_function(translation: Translation, cache_dir: Path | None) -> Callable[..., int]:
     if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
         raise Declined("NUMBA_DISABLE_JIT is set")
     source, signature = translation.source, _signature(translation)
@@ -52,19 +53,19 @@ def _compile(source: str, name: str, signature: Any, path: Path | None) -> Calla
     function: Any = scope[FUNCTION]
     function.__name__ = function.__qualname__ = name
     options: Any = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "cache": path is not None}
-    compiled: Callable[..., int] = numba.njit(signature, **options)(function)
+    # The entry point skips numba's dispatch on the arguments' types, which the caller has checked.
+    compiled: Callable[..., int] = numba.njit(signature, **options)(function).get_overload(signature)
     return compiled
 
 
 def _signature(translation: Translation) -> Any:
-    def array(dtype: DType, rank: int, *, readonly: bool) -> Any:
-        return types.Array(numba.from_dtype(dtype), rank, "C", readonly=readonly)
+    def array(dtype: DType, rank: int) -> Any:
+        return types.Array(numba.from_dtype(dtype), rank, "C", readonly=True)
 
-    # A read-only parameter takes writable arrays too, so one compilation serves both.
-    given = [*translation.inputs, *((constant.dtype, constant.ndim) for constant in translation.constants)]
-    inputs = [array(dtype, rank, readonly=True) for dtype, rank in given]
-    stacks = [array(output.dtype, 1, readonly=False) for output in translation.stacked]
-    return types.int64(types.int64, types.int64, array(INT64, 1, readonly=False), *inputs, *stacks)
+    inputs = []
+    for dtype, rank, is_sequence in translation.inputs:
+        inputs += [array(dtype, 1), array(INT64, 2)] if is_sequence else [array(dtype, rank)]
+    return types.int64(types.int64, types.int64, types.int64, array(INT64, 1), *inputs)
 
 
 @functools.cache

@@ -5,9 +5,12 @@ tests that block vectorising, and most of the compile time. Nothing here checks 
 translator writes those checks, once for a tensor where it can.
 """
 
+import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
+from llvmlite import ir  # type: ignore[import-untyped]
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -19,6 +22,8 @@ primitive: Callable[[Callable[..., Typed]], Any] = intrinsic
 
 # For functions that only generated code calls: wrappers for Python would double their compile time.
 INTERNAL: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+# The clocks that the kernel updates at each tick take 5 ns to read, where the exact one takes 20 or more.
+_CLOCK = {"linux": 6, "darwin": 5}.get(sys.platform, time.CLOCK_MONOTONIC)  # MONOTONIC_COARSE, MONOTONIC_RAW_APPROX
 
 
 def element_pointer(builder: Any, element: Any, address: Any, position: Any) -> Any:
@@ -35,6 +40,22 @@ def _second_if(dtype: Any, symbol: str) -> Callable[..., Any]:
     return lambda context, builder, signature, args: builder.select(
         _compare(builder, dtype, symbol, *args), *args[::-1]
     )
+
+
+@primitive
+def clock(typing: Any) -> Typed:
+    """Nanoseconds, to within a few million."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        now = cgutils.alloca_once(builder, ir.ArrayType(cgutils.intp_t, 2))
+        kind = ir.FunctionType(cgutils.int32_t, [cgutils.int32_t, now.type])
+        builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, "clock_gettime"), [cgutils.int32_t(_CLOCK), now]
+        )
+        seconds, nanoseconds = (builder.load(cgutils.gep_inbounds(builder, now, 0, part)) for part in range(2))
+        return builder.add(builder.mul(seconds, seconds.type(10**9)), nanoseconds)
+
+    return types.int64(), generate
 
 
 @primitive

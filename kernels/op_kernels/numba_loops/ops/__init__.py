@@ -1,6 +1,17 @@
 """The ops' translators. Importing a module adds its ops to the table."""
 
 from op_kernels.numba_loops.node import OPS
-from op_kernels.numba_loops.ops import elementwise, indexing, linear, ranking, reductions, shapes
+from op_kernels.numba_loops.ops import (  # noqa: F401
+    control,
+    elementwise,
+    indexing,
+    layers,
+    linear,
+    lists,
+    masks,
+    ranking,
+    reductions,
+    shapes,
+)
 
-__all__ = ["OPS", "elementwise", "indexing", "linear", "ranking", "reductions", "shapes"]
+__all__ = ["OPS"]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
+from op_kernels.backend import Declined
 from op_kernels.numba_loops.code import Code, Expr, Index, minus, plus, times
 from op_kernels.numba_loops.node import Node, translates
 from op_kernels.numba_loops.tensors import (
@@ -30,7 +31,7 @@ from op_kernels.numba_loops.tensors import (
     supported,
     type_name,
 )
-from op_kernels.numba_loops.translation import Declined, DType, Status
+from op_kernels.numba_loops.translation import DType, Status
 
 EXACT_IN_FLOAT64 = 2**53
 

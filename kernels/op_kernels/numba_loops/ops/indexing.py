@@ -2,11 +2,23 @@
 
 from collections.abc import Sequence
 
+from op_kernels.backend import Declined
 from op_kernels.numba_loops.code import Code, Expr, Index, minus, offset, plus, product, times
 from op_kernels.numba_loops.node import Node, known, normalise_axes, replaced, translates
 from op_kernels.numba_loops.ops.elementwise import apply
-from op_kernels.numba_loops.tensors import INT64, Tensor, as_int64, copied, evaluated, only_element, scalar, view, write
-from op_kernels.numba_loops.translation import Declined, Status
+from op_kernels.numba_loops.tensors import (
+    INT64,
+    Tensor,
+    as_int64,
+    copied,
+    evaluated,
+    only_element,
+    scalar,
+    stored,
+    view,
+    write,
+)
+from op_kernels.numba_loops.translation import Status
 
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
 _SCATTER_OPS = {b"none": None, b"add": "Add", b"mul": "Mul"}
@@ -24,7 +36,7 @@ def _clamp(code: Code, value: Expr, low: Expr, high: Expr) -> Expr:
     return code.let(f"smaller(larger({value}, {low}), {high})")
 
 
-def _positions(code: Code, indices: Tensor, dim: Expr) -> Tensor:
+def positions_in(code: Code, indices: Tensor, dim: Expr) -> Tensor:
     """Indices into an axis of length `dim`, checked and counted from its start."""
     indices = evaluated(code, as_int64(code, indices))
 
@@ -44,7 +56,7 @@ def _address_of_row(code: Code, tensor: Tensor, axis: int, row: Expr) -> Expr | 
     return code.let(plus(tensor.address, times(row, product((*tensor.dims[axis + 1 :], tensor.dtype.itemsize)))))
 
 
-def _strided(code: Code, tensor: Tensor, axis: int, start: Expr, length: Expr, step: int = 1) -> Tensor:
+def strided(code: Code, tensor: Tensor, axis: int, start: Expr, length: Expr, step: int = 1) -> Tensor:
     def locate(index: Index) -> Index:
         return replaced(index, axis, plus(start, times(index[axis], step)))
 
@@ -63,7 +75,7 @@ def _sliced(code: Code, tensor: Tensor, axis: int, start: Expr, end: Expr, step:
     start = _clamp(code, _from_end(code, start, dim), 0, last)
     end = _clamp(code, _from_end(code, end, dim), 0 if step > 0 else -1, last)
     span = _clamp(code, minus(end, start) if step > 0 else minus(start, end), 0, dim)
-    return _strided(code, tensor, axis, start, _parts(code, span, abs(step)), step)
+    return strided(code, tensor, axis, start, _parts(code, span, abs(step)), step)
 
 
 def _parts(code: Code, length: Expr, size: int) -> Expr:
@@ -106,7 +118,7 @@ def _split(node: Node) -> Sequence[Tensor]:
     for length in lengths:
         starts.append(code.let(plus(starts[-1], *code.bounded([length]))))
     code.same(starts.pop(), tensor.dims[axis])
-    return [_strided(code, tensor, axis, start, length) for start, length in zip(starts, lengths, strict=True)]
+    return [strided(code, tensor, axis, start, length) for start, length in zip(starts, lengths, strict=True)]
 
 
 def _even_lengths(node: Node, dim: Expr) -> list[Expr]:
@@ -121,7 +133,7 @@ def _even_lengths(node: Node, dim: Expr) -> list[Expr]:
 @translates("Gather")
 def _gather(node: Node) -> Tensor:
     code, tensor, axis = node.code, node[0], node.axis(node[0].rank)
-    positions = _positions(code, node[1], tensor.dims[axis])
+    positions = positions_in(code, node[1], tensor.dims[axis])
     end = axis + positions.rank
     address = _address_of_row(code, tensor, axis, only_element(code, positions)) if positions.size == 1 else None
 
@@ -136,7 +148,7 @@ def _element_positions(node: Node) -> tuple[int, Tensor]:
     code.same(indices.rank, tensor.rank)
     for inner, outer in zip(replaced(indices.dims, axis), replaced(tensor.dims, axis), strict=True):
         code.require(f"{inner} <= {outer}", Status.SHAPE)
-    return axis, _positions(code, indices, tensor.dims[axis])
+    return axis, positions_in(code, indices, tensor.dims[axis])
 
 
 @translates("GatherElements")
@@ -155,7 +167,7 @@ def _coordinates(node: Node) -> list[Tensor]:
     def column(k: int) -> Tensor:
         return view(indices, indices.dims[:-1], lambda index: (*index, k))
 
-    return [_positions(code, column(k), tensor.dims[k]) for k in range(depth)]
+    return [positions_in(code, column(k), tensor.dims[k]) for k in range(depth)]
 
 
 def _addressed(columns: Sequence[Tensor], index: Index) -> Index:
@@ -170,26 +182,27 @@ def _gather_nd(node: Node) -> Tensor:
 
 
 def _scattered(node: Node, targets: Tensor) -> Tensor:
-    """A copy of the data in which each update has gone to the flat position that `targets` gives."""
+    """The data, in which each update has gone to the flat position that `targets` gives."""
     code, updates, op = node.code, node[2], node.choice("reduction", _SCATTER_OPS)
     code.same(updates.rank, targets.rank)
     for dim, expected in zip(updates.dims, targets.dims, strict=True):
         code.same(dim, expected)
     if op and updates.dtype.kind == "b":
         raise Declined("booleans cannot be combined")
-    result = copied(code, node[0])
+    result = node[0] if node.may_overwrite else copied(code, node[0])
+    assert result.address is not None
+    address = code.variable(result.address) if node.may_overwrite else result.address  # no earlier read is reused
 
     def visit(index: Index) -> None:
-        assert result.address is not None
         position, value = targets.at(index), updates.at(index)
         if op:
             # Not through `at`, which would take this read for one that can be reused.
-            old = code.variable(f"read({result.dtype.name}, {result.address}, {position})")
+            old = code.variable(f"read({result.dtype.name}, {address}, {position})")
             value = apply(code, op, scalar(result.dtype, old), scalar(result.dtype, value)).at(())
-        write(code, result.dtype, result.address, position, value)
+        write(code, result.dtype, address, position, value)
 
     code.each(updates.dims, visit)
-    return result
+    return stored(code, result.dtype, result.dims, address)
 
 
 @translates("ScatterElements")

@@ -1,17 +1,25 @@
 """Matrix products."""
 
+import re
 from dataclasses import replace
+from functools import partial, reduce
 
+from op_kernels.backend import Declined
 from op_kernels.numba_loops.code import Code, Expr, Index, offset, plus, product, times, volume
 from op_kernels.numba_loops.node import Node, translates
 from op_kernels.numba_loops.ops.elementwise import apply, number
 from op_kernels.numba_loops.ops.reductions import total
 from op_kernels.numba_loops.ops.shapes import transposed, with_axes, without_axes
-from op_kernels.numba_loops.tensors import Tensor, broadcast_dims, evaluated, in_memory, stored
-from op_kernels.numba_loops.translation import Declined, Status
+from op_kernels.numba_loops.tensors import Tensor, broadcast_dims, evaluated, in_memory, stored, view
+from op_kernels.numba_loops.translation import Status
 
 # Beyond this, onnxruntime's cache blocking and threads matter more than its cost per node.
 MAX_MULTIPLICATIONS = 2**21
+_EQUATION = re.compile(rb"([a-zA-Z,]*)->([a-zA-Z]*)")
+
+
+def require_small(code: Code, multiplications: Index) -> None:
+    code.require(f"{volume(multiplications)} <= {MAX_MULTIPLICATIONS}", Status.TOO_LARGE)
 
 
 def matmul(code: Code, a: Tensor, b: Tensor) -> Tensor:
@@ -23,7 +31,7 @@ def matmul(code: Code, a: Tensor, b: Tensor) -> Tensor:
     a, b = (evaluated(code, tensor) if by_rows else in_memory(code, tensor) for tensor in (a, b))
     left, right = with_axes(a, [0] * (a.rank == 1)), with_axes(b, [1] * (b.rank == 1))
     dims = (*broadcast_dims(code, [left.dims[:-2], right.dims[:-2]]), left.dims[-2], right.dims[-1])
-    code.require(f"{volume((*dims, a.dims[-1]))} <= {MAX_MULTIPLICATIONS}", Status.TOO_LARGE)
+    require_small(code, (*dims, a.dims[-1]))
     result = (_dot_products if by_rows else _tiled)(code, left, right, dims)
     return without_axes(result, [len(dims) - 2] * (a.rank == 1) + [len(dims) - 1] * (b.rank == 1))
 
@@ -69,11 +77,10 @@ def _matmul(node: Node) -> Tensor:
     return matmul(node.code, node[0], node[1])
 
 
-def _gemm_operand(tensor: Tensor, flip: int) -> Tensor:
+def _gemm_operand(code: Code, tensor: Tensor, flip: int) -> Tensor:
     if tensor.rank != 2 or tensor.dtype.kind != "f":
         raise Declined("only matrices of floats are supported")
-    # Weights stay invariant, so that they are transposed once for a chunk.
-    return replace(transposed(tensor, [1, 0]), invariant=tensor.invariant) if flip else tensor
+    return transposed(code, tensor, [1, 0]) if flip else tensor
 
 
 def _scaled(code: Code, tensor: Tensor, factor: float) -> Tensor:
@@ -83,7 +90,7 @@ def _scaled(code: Code, tensor: Tensor, factor: float) -> Tensor:
 @translates("Gemm")
 def _gemm(node: Node) -> Tensor:
     code, attributes, bias = node.code, node.attributes, node.optional(2)
-    a, b = _gemm_operand(node[0], attributes["transA"]), _gemm_operand(node[1], attributes["transB"])
+    a, b = _gemm_operand(code, node[0], attributes["transA"]), _gemm_operand(code, node[1], attributes["transB"])
     result = _scaled(code, matmul(code, a, b), attributes["alpha"])
     if bias is None:
         return result
@@ -95,3 +102,26 @@ def _gemm(node: Node) -> Tensor:
         return result
     biased = apply(code, "Add", result, _scaled(code, bias, attributes["beta"]))
     return replace(biased, dims=result.dims)
+
+
+@translates("Einsum")
+def _einsum(node: Node) -> Tensor:
+    code, equation = node.code, _EQUATION.fullmatch(node.attributes["equation"].replace(b" ", b""))
+    if equation is None or node[0].dtype.kind != "f":
+        raise Declined("only floats, and equations with an arrow and no ellipsis, are supported")
+    terms, kept, sizes = equation[1].split(b","), equation[2], dict[int, Expr]()
+    code.same(len(terms), len(node.operands))
+    for term, operand in zip(terms, node.operands, strict=True):
+        code.same(len(term), operand.rank)
+        for letter, dim in zip(term, operand.dims, strict=True):
+            sizes[letter] = code.same(sizes.get(letter, dim), dim)
+    letters = [*kept, *(letter for letter in sizes if letter not in kept)]
+    code.same(len(letters), len(sizes))
+    dims, summed = [sizes[letter] for letter in letters], range(len(kept), len(letters))
+    require_small(code, dims)
+
+    def spread(term: bytes, operand: Tensor) -> Tensor:
+        return view(evaluated(code, operand), dims, lambda index: [index[letters.index(letter)] for letter in term])
+
+    products = reduce(partial(apply, code, "Mul"), map(spread, terms, node.operands))
+    return without_axes(total(code, products, summed), summed) if summed else products

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+from op_kernels.backend import Declined
 from op_kernels.numba_loops.code import Expr, Index, minus, offset
 from op_kernels.numba_loops.node import Node, replaced, translates
 from op_kernels.numba_loops.ops.reductions import ordered
 from op_kernels.numba_loops.ops.shapes import without_axes
 from op_kernels.numba_loops.tensors import INT64, Tensor, evaluated, stored, view, write
-from op_kernels.numba_loops.translation import Declined, Status
+from op_kernels.numba_loops.translation import Status
 
 MAX_TOP_K = 32  # insertion is quadratic
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from op_kernels.backend import Declined
 from op_kernels.numba_loops.code import Code, Expr, Index, minus, offset, product
 from op_kernels.numba_loops.node import Node, known, normalise_axes, replaced, translates
 from op_kernels.numba_loops.ops.elementwise import EXACT_IN_FLOAT64, apply, cast, compute, guarded, number
@@ -20,7 +21,7 @@ from op_kernels.numba_loops.tensors import (
     stored,
     write,
 )
-from op_kernels.numba_loops.translation import Declined, Status
+from op_kernels.numba_loops.translation import Status
 
 
 def fold(code: Code, tensor: Tensor, axes: Sequence[int], initial: Expr, step: str) -> Tensor:

@@ -1,12 +1,15 @@
 """Ops that make, measure or rearrange tensors without looking at their elements."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx
 
+from op_kernels.backend import Declined
 from op_kernels.numba_loops.code import Code, Expr, Index, offset, plus, product, times
 from op_kernels.numba_loops.node import Node, normalise_axes, replaced, translates
+from op_kernels.numba_loops.sequences import Value
 from op_kernels.numba_loops.tensors import (
     INT64,
     MAX_LISTED,
@@ -24,7 +27,7 @@ from op_kernels.numba_loops.tensors import (
     view,
     write,
 )
-from op_kernels.numba_loops.translation import Declined, Status
+from op_kernels.numba_loops.translation import Status
 
 _CONSTANT_DTYPES = {
     "value_int": np.int64,
@@ -51,12 +54,17 @@ def with_axes(tensor: Tensor, axes: Sequence[int]) -> Tensor:
     return view(tensor, dims, lambda index: [i for axis, i in enumerate(index) if axis not in axes], tensor.address)
 
 
-def transposed(tensor: Tensor, order: Sequence[int]) -> Tensor:
+def transposed(code: Code, tensor: Tensor, order: Sequence[int]) -> Tensor:
+    if list(order) == sorted(order):
+        return tensor
+    if tensor.value is not None:
+        return constant(code, tensor.value.transpose(order))
     dims = [tensor.dims[axis] for axis in order]
-    return view(tensor, dims, lambda index: [index[order.index(axis)] for axis in range(tensor.rank)])
+    result = view(tensor, dims, lambda index: [index[order.index(axis)] for axis in range(tensor.rank)])
+    return replace(result, level=tensor.level)  # so that weights are laid out anew once, before the loop
 
 
-def _reshaped(code: Code, tensor: Tensor, dims: Index) -> Tensor:
+def reshaped(code: Code, tensor: Tensor, dims: Index) -> Tensor:
     dims = [code.let(dim) for dim in dims]
     if tensor.rank > 1 or tensor.address is not None:
         return stored(code, tensor.dtype, dims, address_of(code, tensor))
@@ -71,8 +79,8 @@ def _shape_input(node: Node, position: int) -> list[Expr]:
 
 
 @translates("Identity")
-def _identity(node: Node) -> Tensor:
-    return node[0]
+def _identity(node: Node) -> Value:
+    return node.value(0)
 
 
 @translates("Constant")
@@ -131,7 +139,7 @@ def _reshape(node: Node) -> Tensor:
     else:
         code.bounded(dims)
     code.same(tensor.size, product(dims))
-    return _reshaped(code, tensor, dims)
+    return reshaped(code, tensor, dims)
 
 
 def _copy_if_zero(code: Code, dim: Expr, old: Expr) -> Expr:
@@ -145,7 +153,7 @@ def _flatten(node: Node) -> Tensor:
     tensor, axis = node[0], node.attributes["axis"]
     if abs(axis) > tensor.rank:
         raise Declined(f"axis {axis} does not fit rank {tensor.rank}")
-    return _reshaped(node.code, tensor, [product(tensor.dims[:axis]), product(tensor.dims[axis:])])
+    return reshaped(node.code, tensor, [product(tensor.dims[:axis]), product(tensor.dims[axis:])])
 
 
 @translates("Squeeze")
@@ -177,7 +185,7 @@ def _transpose(node: Node) -> Tensor:
     order = node.attributes.get("perm", axes[::-1])
     if sorted(order) != axes:
         raise Declined(f"{order} is not an order of {len(axes)} axes")
-    return transposed(node[0], order)
+    return transposed(node.code, node[0], order)
 
 
 @translates("Expand")
@@ -213,11 +221,11 @@ def _concat(node: Node) -> Tensor:
         return listed(code, dtype, dims, [item for part in parts for item in part.items()])
     address = code.allocate(dtype, dims)
     for part, start in zip(parts, starts, strict=True):
-        _place(code, part, address, dims, replaced([0] * len(dims), axis, start))
+        place(code, part, address, dims, replaced([0] * len(dims), axis, start))
     return stored(code, dtype, dims, address)
 
 
-def _place(code: Code, part: Tensor, address: Expr, dims: Index, corner: Index) -> None:
+def place(code: Code, part: Tensor, address: Expr, dims: Index, corner: Index) -> None:
     def visit(index: Index) -> None:
         position = offset(list(map(plus, index, corner)), dims)
         write(code, part.dtype, address, position, part.at(index))
@@ -231,11 +239,17 @@ def _pad(node: Node) -> Tensor:
     node.choice("mode", {b"constant": None})
     axes = normalise_axes(node.constants(3, "axes") or range(tensor.rank), tensor.rank)
     code.same(len(pads), 2 * len(axes))
-    starts, dims = [literal(INT64, 0)] * tensor.rank, list(tensor.dims)
-    for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
-        starts[axis], dims[axis] = before, plus(dims[axis], plus(*code.bounded([before]), *code.bounded([after])))
-    shape, given = code.bounded(dims), node.optional(2)
+    before, after = ([literal(INT64, 0)] * tensor.rank for _ in range(2))
+    for axis, first, last in zip(axes, pads, pads[len(axes) :], strict=False):
+        before[axis], after[axis] = first, last
+    given = node.optional(2)
     filler = only_element(code, given) if given else literal(tensor.dtype, node.attributes.get("value", 0))
+    return padded(code, tensor, before, after, filler)
+
+
+def padded(code: Code, tensor: Tensor, before: Index, after: Index, filler: Expr) -> Tensor:
+    extras = [plus(*code.bounded([first]), *code.bounded([last])) for first, last in zip(before, after, strict=True)]
+    shape = code.bounded(list(map(plus, tensor.dims, extras)))
     address = address_of(code, Tensor(tensor.dtype, shape, lambda _: filler))
-    _place(code, tensor, address, shape, starts)
+    place(code, tensor, address, shape, before)
     return stored(code, tensor.dtype, shape, address)
