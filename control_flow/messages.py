@@ -74,10 +74,27 @@ class Call(_Wire, tag=0):
     unpacks: bool
     arrows: list[list[int]]  # for each output, the hosts that get it
     context: Context | None = None
+    relay: Relay | None = None
+
+
+class Hop(_Wire):
+    """A call that lacks only the result of the one before it, which nobody else needs."""
+
+    host: int
+    index: int  # of that argument
+    call: Call
+
+
+class Relay(_Wire):
+    """The rest of a chain of calls. It travels with the value, and only the last call answers."""
+
+    caller: int
+    hops: list[Hop]
+    failed: int | None = None  # the call whose error is being passed on
 
 
 class Done(_Wire, tag=1):
-    """A call has ended. `values` are the outputs with an arrow to the caller."""
+    """A call has ended, and with it any chain that it is in. `values` are the outputs with an arrow to the caller."""
 
     run: int
     id: int

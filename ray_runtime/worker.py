@@ -17,7 +17,7 @@ from typing import Any
 
 from control_flow import messages
 from control_flow.engine.host import Host
-from control_flow.engine.records import Clock, Failure
+from control_flow.engine.records import TURN, Clock, Failure
 from control_flow.errors import Line, is_ours
 from control_flow.messages import DRIVER
 from op_kernels.python_op import INSIDE_OP, caller
@@ -29,7 +29,6 @@ from ray_runtime.transport.endpoint import DRIVER_SERIAL, Address, Carrier, Endp
 from ray_runtime.transport.links import Listener
 from ray_runtime.transport.wire import Packet
 
-TURN = 0.01  # seconds that a run may keep the host before others, and a cancellation, get a look
 GRACE = 0.0002  # how long a paused run waits for others' mail before it goes on
 _PATIENCE, _RETRY_EVERY = 3, 8
 SPIN = 0.0003  # how long a host polls for the next message before it sleeps
@@ -61,7 +60,7 @@ class Worker:
         self._reported: set[int] = set()
         self.thread = threading.Thread(target=self._serve, name=f"ray-runtime-{settings.place}", daemon=True)
         self.thread.start()
-        threading.Thread(target=self._tick, name="ray-runtime-clock", daemon=True).start()
+        self._ticker = threading.Thread(target=self._tick, name="ray-runtime-clock", daemon=True)
 
     def address(self) -> tuple[Address, int]:
         """Where this host is, and its process id."""
@@ -87,6 +86,8 @@ class Worker:
                 install(self.host, shipment, lost)
             except BaseException as error:
                 return Codec(None).pack(Failure(error))
+            if self.host.programs and self._ticker.ident is None:  # only statements cannot look at the time themselves
+                self._ticker.start()
             return None
 
         return self._on_own_thread(load).result()

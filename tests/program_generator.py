@@ -123,6 +123,7 @@ class Writer:
             "{i: inc(k, V) for i in range(2)}[1]",
             "functools.partial(mix, k, E)(E)",
             "mix(k, *split(k, E))",
+            *["inc(k, picky(k, triple(k, E)))", "mix(k, bump(k, inc(k, E)), np.int64(2))"],
             "total(k, (E, [V, E]))",
             "total(k, (V, [inc(k, v) + v for v in (V, V)]))",
             *[f"{helper}(k, E, out)" for helper in self.helpers] * 3,

@@ -38,6 +38,37 @@ def test_a_loop_across_two_actors_costs_two_messages_an_iteration():
     assert traffic(loop, np.zeros(8), 200, counter="messages") == 200
 
 
+def test_a_pipeline_costs_one_message_for_each_place():
+    stages = [a.on(f"stage{i}") for i in range(10)]
+
+    @rr.program
+    def ring(x, n):
+        while x[0] < n:
+            for stage in stages:
+                x = stage(x)
+        return x
+
+    assert traffic(ring, np.zeros(8), 200, counter="messages") == 200
+
+
+def test_an_error_amid_a_pipeline_names_its_own_op_and_line(runtime):
+    @rr.op
+    def invert(n):
+        return 1 / n
+
+    @rr.program(place="home")
+    def pipeline(n):
+        n = a(n)
+        n = invert(n)
+        n = b(n)
+        return a(n)
+
+    rt = runtime(pipeline)
+    assert rt.run(1) == 2.5
+    with pytest.raises(ZeroDivisionError, match=r"(?s)n = invert\(n\).*In op `invert`"):
+        rt.run(-1)
+
+
 def test_an_expert_that_is_not_chosen_gets_no_message():
     experts = [b.on(f"expert{i}") for i in range(8)]
 

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from control_flow import messages
-from control_flow.engine.records import HELD, Cell, Failure, Job, Kernel
+from control_flow.engine.records import HELD, TURN, Cell, Failure, Job, Kernel
 from control_flow.errors import record
 
 if TYPE_CHECKING:
@@ -25,10 +25,11 @@ class Executor:
         self.ready: deque[Job] = deque()
         self._quick: dict[int, bool] = {}
 
-    def on_call(self, sender: int, call: messages.Call) -> None:
+    def on_call(self, sender: int, call: messages.Call) -> Job:
         args: list[Any] = call.args
         job = Job(call.run, call.id, call.op, args, call.keywords, call.unpacks)
-        job.caller, job.host, job.arrows, job.context = sender, self.here, call.arrows, call.context
+        job.host, job.arrows, job.context, job.relay = self.here, call.arrows, call.context, call.relay
+        job.caller = sender if call.relay is None else call.relay.caller
         for index, packed in enumerate(args):
             if packed.__class__ is not messages.Slot:
                 args[index] = self.host.port.unpack(packed)
@@ -39,6 +40,7 @@ class Executor:
                 slot.waiters.append((job, index))
         if not job.missing:
             self.ready.append(job)
+        return job
 
     def on_value(self, sender: int, value: messages.Value) -> None:
         self._fill(value.run, value.id, self.host.port.unpack(value.value))
@@ -57,9 +59,9 @@ class Executor:
             del self.slots[drop.id]
 
     def run_ready(self) -> None:
-        """Runs the calls that are ready, until the clock says that the mailbox is due a look."""
+        """Runs the calls that are ready, until the mailbox is due a look."""
         host, ready = self.host, self.ready
-        host.clock.due = False
+        host.clock.due, turn_ends = False, host.clock.now() + TURN
         while ready:
             job = ready.popleft()
             host.running = job.run
@@ -73,7 +75,7 @@ class Executor:
                 self._run_batch(job, kernel, kernel.batch)
             else:
                 self._run(job, kernel)
-            if host.clock.due:
+            if ready and (host.clock.due or host.clock.now() > turn_ends):
                 break
 
     def _run(self, job: Job, kernel: Kernel) -> None:
@@ -119,6 +121,12 @@ class Executor:
         if is_local:
             self.host.issuer.finish(job, values, failure)
             return
+        relay, id = job.relay, job.id
+        if relay is not None:
+            if relay.hops:
+                self._pass_on(job, relay, values.pop())
+                return
+            id = id if relay.failed is None else relay.failed
         pack, post, replies = self.host.port.pack, self.host.post, []
         for index, arrows in enumerate(job.arrows):
             value = failure or values[index]
@@ -130,7 +138,20 @@ class Executor:
                 elif failure is None:
                     replies.append(pack(value, to))
         packed: Any = failure and pack(failure, job.caller)
-        post(job.caller, messages.Done(job.run, job.id, replies, packed), bool(replies or failure))
+        post(job.caller, messages.Done(job.run, id, replies, packed), bool(replies or failure))
+
+    def _pass_on(self, job: Job, relay: messages.Relay, value: Any) -> None:
+        """An error skips to the chain's last call, whose arrows others wait on."""
+        if value.__class__ is Failure:
+            relay.failed = job.id
+            del relay.hops[:-1]
+        hop = relay.hops.pop(0)
+        hop.call.relay = relay
+        if hop.host == self.here:
+            self.on_call(self.here, hop.call).args[hop.index] = value
+        else:
+            hop.call.args[hop.index] = self.host.port.pack(value, hop.host)
+            self.host.post(hop.host, hop.call)
 
     def _slot(self, run: int, id: int) -> Cell:
         slot = self.slots.get(id)

@@ -57,7 +57,7 @@ class Host:
         self._ended = messages.Ended(0, frozenset())
         self._idle: list[greenlet] = []
         self._starting: list[Strand] = []
-        self._handlers: dict[type, Callable[[int, Any], None]] = {
+        self._handlers: dict[type, Callable[[int, Any], object]] = {
             messages.Call: self.executor.on_call,
             messages.Value: self.executor.on_value,
             messages.Forward: self.executor.on_forward,

@@ -1,12 +1,14 @@
 """The calling side: sends each call to its op's actor, and each value straight to where it is needed.
 
 Calls wait in `unsent` until the program has to stop. By then it has usually said who wants their results,
-so the arrows leave with the call and `x = b(a(x))` costs one message each way.
+so the arrows leave with the call and `x = b(a(x))` costs one message each way. A chain of calls, each needing only
+the last one's result, leaves as one message, so a pipeline costs one message for each place.
 """
 
 from __future__ import annotations
 
 from collections import deque
+from sys import getrefcount
 from typing import TYPE_CHECKING, Any
 
 from control_flow import messages
@@ -16,6 +18,10 @@ from control_flow.errors import Line
 
 if TYPE_CHECKING:
     from control_flow.engine.host import Host
+
+_SOLE = 2  # the reference count of a list's item that only the list holds
+_LIGHT = 256  # bytes of an argument that may ride along a chain
+_SCALARS = frozenset({type(None), bool, int, float})
 
 
 class Issuer:
@@ -95,6 +101,32 @@ class Issuer:
         self.unsent.clear()
 
     def _send(self, job: Job) -> None:
+        link = _next_in_chain(job) if job.outputs and job.outputs[0].followers else None
+        job.chain = None
+        self.host.post(job.host, self._chain(job, link) if link else self._call_of(job, self._arrows_of(job)))
+
+    def _chain(self, job: Job, link: tuple[Job, int] | None) -> messages.Call:
+        chain, call, hops = [job], self._call_of(job, []), []
+        while link is not None:
+            job.scope.holders.pop(chain[-1].id, None)  # its result is kept nowhere, so it needs no drop
+            follower, index = link
+            follower.args[index], link = None, _next_in_chain(follower)
+            arrows = [] if link else self._arrows_of(follower)
+            hops.append(messages.Hop(follower.host, index, self._call_of(follower, arrows)))
+            chain.append(follower)
+        for member in chain:
+            member.chain = chain
+        call.relay = messages.Relay(self.here, hops)
+        return call
+
+    def _call_of(self, job: Job, arrows: list[list[int]]) -> messages.Call:
+        call = messages.Call(job.run, job.id, job.op, job.args, job.keywords, job.unpacks, arrows, job.context)
+        job.args, job.pins = [], []
+        self.awaited[job.id] = job
+        return call
+
+    def _arrows_of(self, job: Job) -> list[list[int]]:
+        """Also releases the calls that follow it, and leaves it only the outputs that come back."""
         arrows, coming = [], []
         for cell in job.outputs:
             cell.sent = True
@@ -109,10 +141,8 @@ class Issuer:
                 if not follower.missing:
                     self.unsent.append(follower)
             cell.followers = ()
-        call = messages.Call(job.run, job.id, job.op, job.args, job.keywords, job.unpacks, arrows, job.context)
-        self.host.post(job.host, call)
-        job.outputs, job.args, job.pins = coming, [], []
-        self.awaited[job.id] = job
+        job.outputs = coming
+        return arrows
 
     def release(self, scope: Scope) -> None:
         """Drops what is still kept for a scope that has ended, such as cells in a cycle of garbage."""
@@ -121,11 +151,21 @@ class Issuer:
 
     def on_done(self, sender: int, done: messages.Done) -> None:
         job = self.awaited.pop(done.id, None)
-        if job is not None:  # else it answers this host's former life
-            values, unpack = done.values, self.host.port.unpack
-            for index in range(len(values)):
-                values[index] = unpack(values[index])
-            self.finish(job, values, None if done.failure is None else unpack(done.failure))
+        if job is None:
+            return  # it answers this host's former life
+        values, unpack = done.values, self.host.port.unpack
+        for index in range(len(values)):
+            values[index] = unpack(values[index])
+        if job.chain is not None:
+            self._end_others_in_chain(job, job.chain)
+        self.finish(job, values, None if done.failure is None else unpack(done.failure))
+
+    def _end_others_in_chain(self, job: Job, chain: list[Job]) -> None:
+        """The call that answers, which is the last or one that failed, does so for the chain's outputs."""
+        job.outputs = chain[-1].outputs
+        job.scope.outstanding -= len(chain) - 1
+        while chain:
+            self.awaited.pop(chain.pop().id, None)
 
     def finish(self, job: Job, values: list[Any], failure: Failure | None) -> None:
         if failure is not None:
@@ -182,3 +222,24 @@ class Issuer:
             cell.lease = Lease(cell.id, scope, self.expired)
         cell.holders.append(holder)
         return True
+
+
+def _next_in_chain(job: Job) -> tuple[Job, int] | None:
+    """The one call that will ever use this one's result, and as which argument.
+
+    It must use nothing else that its host keeps: coming the long way, it could be overtaken by the drop.
+    """
+    if job.unpacks or len(job.outputs[0].followers) != 1 or getrefcount(job.outputs[0]) != _SOLE:
+        return None
+    cell = job.outputs[0]
+    follower = cell.followers[0]
+    heavy = [index for index, packed in enumerate(follower.args) if not _is_light(packed)]
+    if cell.coming or len(cell.holders) != 1 or follower.missing != 1 or len(heavy) != 1:
+        return None
+    return follower, heavy[0]
+
+
+def _is_light(packed: Any) -> bool:
+    if packed.__class__ is messages.SmallTensor:
+        return len(packed.data) <= _LIGHT
+    return packed.__class__ in _SCALARS or (packed.__class__ is str and len(packed) <= _LIGHT)

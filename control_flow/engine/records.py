@@ -8,12 +8,13 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from control_flow.errors import Line
-from control_flow.messages import Context, Message, Packed
+from control_flow.messages import Context, Message, Packed, Relay
 
 if TYPE_CHECKING:
     from control_flow.engine.scope import Scope
 
 PENDING, HELD, HEAP, PACKED, FORKED = range(5)
+TURN = 0.01  # seconds that a run may keep the host before others, and a cancellation, get a look
 SHARE_FROM = 4096  # bytes from which a value is sent to a host once, not with each call
 
 
@@ -80,8 +81,8 @@ class Job:
     """One call of an op or program, as its caller or its actor sees it."""
 
     __slots__ = (
-        *("args", "arrows", "caller", "catches", "context", "host", "id", "keywords", "line", "missing", "op"),
-        *("outputs", "pins", "run", "scope", "unpacks"),
+        *("args", "arrows", "caller", "catches", "chain", "context", "host", "id", "keywords", "line", "missing"),
+        *("op", "outputs", "pins", "relay", "run", "scope", "unpacks"),
     )
 
     # Of a call made here:
@@ -90,8 +91,10 @@ class Job:
     outputs: list[Cell]
     catches: bool  # its error goes to the statement that made it, not to the run
     pins: list[Lease | None]  # its arguments must not be dropped before the call has left
+    chain: list[Job] | None  # the calls that left as one, and end as one
     # Of one made elsewhere:
     arrows: list[list[int]]
+    relay: Relay | None
 
     def __init__(self, run: int, id: int, op: int, args: list[Any], keywords: tuple[str, ...], unpacks: bool) -> None:
         self.run = run

@@ -88,7 +88,7 @@ def _spawn(seat: Seat, settings: Settings, descriptor: int) -> subprocess.Popen[
         env=os.environ | threads | seat.options.runtime_env.get("env_vars", {}),
         pass_fds=[descriptor],
         stdin=subprocess.DEVNULL,
-        start_new_session=True,  # Ctrl-C is for the driver, which cancels the run
+        process_group=0,  # Ctrl-C is for the driver, which cancels the run
     )
 
 
