@@ -13,7 +13,8 @@ from ray.exceptions import RayError, RayTaskError
 
 from ray_runtime.launchers import ray_cluster
 from ray_runtime.launchers.base import Died, Events, Launcher, Seat
-from ray_runtime.launchers.ray_actor import CONCURRENCY, OpActor, RayCarrier, cause_of
+from ray_runtime.launchers.ray_actor import CONCURRENCY, OpActor, cause_of, undelivered
+from ray_runtime.launchers.ray_carrier import RayCarrier
 from ray_runtime.launchers.ray_placement import Reservations, checked_by_ray
 from ray_runtime.shipment import Shipment
 from ray_runtime.transport.wire import Packet
@@ -74,7 +75,7 @@ class RayLauncher(Launcher):
         self.owns_the_machine = ray_cluster.connect()
         self.reaches_actors = not ray_cluster.is_client()
         self.node = ray.get_runtime_context().get_node_id() if self.reaches_actors else "client"
-        self.carrier = RayCarrier(inline_limit, events.lost)
+        self.carrier = RayCarrier(inline_limit, lambda serial, error: events.lost(serial, undelivered(error)))
         self._reservations = Reservations(spread, start_timeout)
 
     def reserve(self, seats: list[Seat]) -> None:

@@ -1,61 +1,25 @@
-"""The Ray actor around a worker, and the carrier that takes packets by Ray calls and the object store."""
+"""The Ray actor around a worker, and what Ray says when one dies."""
 
 from __future__ import annotations
 
 import os
-import queue
 import re
-from collections.abc import Callable
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import ray
 
-from control_flow.messages import DRIVER
-from ray_runtime.transport.endpoint import Address
+from ray_runtime.launchers.ray_carrier import MOST_STREAMS, RayCarrier
 from ray_runtime.transport.wire import Packet
 from ray_runtime.worker import Settings, Worker
 
-CONCURRENCY = 8  # threads for requests; one waits in `pull`
+CONCURRENCY = 8 + MOST_STREAMS  # threads for requests; one waits in `pull`
 _LONGEST_CAUSE = 700
 _TRACEBACK = "Traceback (most recent call last):"
 _COLOURS = re.compile(r"\x1b\[\d+m")
 _NOISE = re.compile(r"\s|The actor died unexpectedly before|During handling of|The above exception|ray::")
 _GUESSES = re.compile(r"(Some common|There are some potential root) causes.*")
-
-
-class RayCarrier:
-    """A reference only ever travels in a Ray call, so that Ray counts it."""
-
-    def __init__(self, inline_limit: int, on_failure: Callable[[int, str], None]) -> None:
-        self.store_bytes = 0
-        self.for_driver: queue.SimpleQueue[Packet] = queue.SimpleQueue()
-        self._inline_limit = inline_limit
-        self._on_failure = on_failure
-        self._stored: dict[tuple[int, int], tuple[Any, Any]] = {}
-
-    def carry(self, sender: int, to: Address, packet: Packet) -> None:
-        parts = [self._put(buffer, to) if len(buffer) > self._inline_limit else buffer for buffer in packet.buffers]
-        if to.host == DRIVER:
-            self.for_driver.put(Packet(packet.number, packet.body, parts))
-            return
-
-        def check(outcome: Any) -> None:  # Ray drops the error of a call that nobody looks at
-            if outcome.exception() is not None:
-                self._on_failure(to.serial, f"a message could not reach it: {cause_of(outcome.exception())}")
-
-        to.handle.deliver.remote(sender, packet.number, packet.body, *parts).future().add_done_callback(check)
-
-    def forget(self) -> None:
-        if self._stored:
-            self._stored.clear()
-
-    def _put(self, buffer: Any, to: Address) -> Any:
-        """Once, however many consumers. Holding the buffer keeps its array from being moved and changed."""
-        key = buffer.address, len(buffer)
-        if key not in self._stored:
-            self._stored[key] = buffer, ray.put(buffer)
-            self.store_bytes += len(buffer) * (to.host != DRIVER)
-        return self._stored[key][1]
 
 
 def cause_of(error: BaseException) -> str:
@@ -68,13 +32,18 @@ def cause_of(error: BaseException) -> str:
     return (text if len(text) <= _LONGEST_CAUSE else f"{text[:half]} ... {text[-half:]}") or type(error).__name__
 
 
+def undelivered(error: BaseException) -> str:
+    return f"a message could not reach it: {cause_of(error)}"
+
+
 def _has_tls() -> bool:
     return os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true")
 
 
 class OpActor:
     def __init__(self, settings: Settings, listens_on_tcp: bool) -> None:
-        self._carrier = RayCarrier(settings.inline_limit or 0, lambda serial, cause: self._worker.report(serial, cause))
+        self._carrier = RayCarrier(settings.inline_limit or 0, self._report)
+        self._followed: dict[int, threading.Thread] = {}  # by the sender's serial number
         # Links are not encrypted, so with TLS on they stay within a node.
         ip = ray.util.get_node_ip_address() if listens_on_tcp and not _has_tls() else None
         self._worker: Worker = Worker(settings, ray.get_runtime_context().get_node_id(), ip, self._carrier)
@@ -82,10 +51,33 @@ class OpActor:
     def ask(self, method: str, *args: Any) -> Any:
         return getattr(self._worker, method)(*args)
 
-    def deliver(self, sender: int, number: int, body: bytes, *buffers: Any) -> None:
+    def deliver(self, sender: int, invites: bool, number: int, body: bytes, *buffers: Any) -> None:
+        """`invites` says that the sender would rather stream such packets."""
         self._worker.deliver(sender, Packet(number, body, list(buffers)))
+        if invites:
+            follower = threading.Thread(target=self._follow, args=(sender,), name="ray-runtime-follow", daemon=True)
+            if self._followed.setdefault(sender, follower) is follower:
+                follower.start()
+
+    def stream_to(self, serial: int) -> Iterator[Packet]:
+        yield from self._carrier.stream_to(serial)
 
     def pull(self) -> list[Packet]:
         """The driver is no actor, so it keeps one of these calls waiting. That is also how it sees a death."""
         waiting = self._carrier.for_driver
         return [waiting.get(), *(waiting.get() for _ in range(waiting.qsize()))]
+
+    def _follow(self, sender: int) -> None:
+        peer = self._worker.endpoint.peers.get(sender)
+        try:
+            if peer is not None and (address := peer.address) is not None:
+                for item in address.handle.stream_to.remote(self._worker.settings.serial):
+                    self._worker.deliver(sender, ray.get(item))
+                    del item  # or its tensors would stay in the store until the next came
+        except Exception as error:
+            self._report(sender, error)
+        finally:
+            del self._followed[sender]
+
+    def _report(self, serial: int, error: BaseException) -> None:
+        self._worker.report(serial, undelivered(error))

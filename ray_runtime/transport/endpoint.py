@@ -45,6 +45,9 @@ class Carrier(Protocol):
 
     store_bytes: int
 
+    def expect(self, buffer: Any) -> None:
+        """This buffer has been packed for one more receiver."""
+
     def carry(self, sender: int, to: Address, packet: Packet) -> None: ...
 
     def forget(self) -> None:
@@ -66,6 +69,8 @@ class Endpoint:
     def __init__(self, own: Address, secret: bytes, codec: Codec, carrier: Carrier | None) -> None:
         self.own = own
         self.carrier = carrier
+        if carrier is not None:
+            codec.on_large = carrier.expect
         self.pack = codec.pack
         self.unpack = codec.unpack
         self.on_messages: Callable[[int, list[Any]], None] = lambda sender, messages: None

@@ -1,5 +1,7 @@
 """What runs put in Ray's object store leaves it, and what callers got stays theirs."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -42,3 +44,21 @@ def test_the_store_stays_flat_and_results_outlive_their_actors():
         wait_until(lambda: store_bytes() < start + x.nbytes)
     assert (kept == 2).all()
     kept += 1
+
+
+def test_a_tensor_is_stored_once_whichever_way_it_goes(runtime):
+    readers = [rr.op(np.max).on(f"reader{index}") for index in range(2)]
+
+    @rr.program(place="a")
+    def spread(x, count):
+        for _ in range(6):
+            y = add_one(x)
+            x = y + sum([reader(y) for reader in readers[:count]])
+        return x
+
+    rt, x = runtime(spread, mode="ray"), np.arange(3 * 2**17 + 1)
+    for count in (1, 2, 1):
+        before = rt.stats()["store_bytes"]
+        np.testing.assert_array_equal(rt.run(x, count), spread(x, count))
+        assert rt.stats()["store_bytes"] - before == 6 * x.nbytes
+        time.sleep(1.2 * (count == 2))  # the streams end, and start again
