@@ -32,6 +32,7 @@ class Tensor:
     computed: bool = False  # reading an element does arithmetic
     level: int = VARYING  # loops deeper than this do not change it, and it is available before they begin
     value: Array | None = None  # set for a constant
+    is_flat: bool = False  # the last index alone may run through all of the elements
 
     @property
     def rank(self) -> int:
@@ -40,6 +41,11 @@ class Tensor:
     @property
     def size(self) -> Expr:
         return product(self.dims)
+
+    @property
+    def extents(self) -> Index:
+        """What loops over all the elements should run through. One long loop vectorises better than short rows."""
+        return (*[1] * (self.rank - 1), self.size) if self.is_flat and self.rank else self.dims
 
     def items(self) -> list[Expr]:
         """Every element, for a tensor whose shape is known while translating."""
@@ -71,7 +77,7 @@ def stored(code: Code, dtype: DType, dims: Index, address: Expr) -> Tensor:
     def at(index: Index) -> Expr:
         return code.let(f"read({type_name(dtype)}, {address}, {offset(index, dims)})")
 
-    return Tensor(dtype, tuple(dims), at, address)
+    return Tensor(dtype, tuple(dims), at, address, is_flat=True)
 
 
 def listed(code: Code, dtype: DType, dims: Index, items: Sequence[Expr]) -> Tensor:
@@ -121,12 +127,17 @@ def write(code: Code, dtype: DType, address: Expr, position: Expr, value: Expr) 
     code.emit(f"write({type_name(dtype)}, {address}, {position}, {value})")
 
 
+def update(code: Code, dtype: DType, address: Expr, position: Expr, change: Callable[[Expr], Expr]) -> None:
+    # Not through `at`, which would take this read for one that can be reused.
+    write(code, dtype, address, position, change(code.variable(f"read({type_name(dtype)}, {address}, {position})")))
+
+
 def copy_to(code: Code, tensor: Tensor, address: Expr) -> None:
     def visit(index: Index) -> None:
         write(code, tensor.dtype, address, offset(index, tensor.dims), tensor.at(index))
 
     if tensor.address is None:
-        code.each(tensor.dims, visit)
+        code.each(tensor.extents, visit)
     else:
         code.emit(f"copy({address}, {tensor.address}, {times(tensor.size, tensor.dtype.itemsize)})")
 

@@ -121,7 +121,8 @@ def compute(code: Code, text: str, operands: Sequence[Tensor], result: DType | N
     def at(index: Index) -> Expr:
         return code.let(text.format(*(view.at(index) for view in views), T=type_name(dtype), **names))
 
-    return in_registers(code, Tensor(dtype if result is None else result, dims, at, computed=True))
+    is_flat = all(operand.size == 1 or (operand.is_flat and operand.dims == dims) for operand in operands)
+    return in_registers(code, Tensor(dtype if result is None else result, dims, at, computed=True, is_flat=is_flat))
 
 
 def apply(code: Code, op: str, *operands: Tensor, **numbers: float) -> Tensor:
@@ -143,7 +144,7 @@ def guarded(code: Code, condition: str, operands: Sequence[Tensor], otherwise: S
     holds = compute(code, condition, operands, BOOL)
     # One test after the loop, since a loop with an exit is not vectorised.
     so_far = code.variable("True")
-    code.each(holds.dims, lambda index: code.emit(f"{so_far} &= {holds.at(index)}"))
+    code.each(holds.extents, lambda index: code.emit(f"{so_far} &= {holds.at(index)}"))
     code.require(so_far, otherwise)
     return operands
 

@@ -15,8 +15,8 @@ from op_kernels.numba_loops.tensors import (
     only_element,
     scalar,
     stored,
+    update,
     view,
-    write,
 )
 from op_kernels.numba_loops.translation import Status
 
@@ -194,12 +194,12 @@ def _scattered(node: Node, targets: Tensor) -> Tensor:
     address = code.variable(result.address) if node.may_overwrite else result.address  # no earlier read is reused
 
     def visit(index: Index) -> None:
-        position, value = targets.at(index), updates.at(index)
-        if op:
-            # Not through `at`, which would take this read for one that can be reused.
-            old = code.variable(f"read({result.dtype.name}, {address}, {position})")
-            value = apply(code, op, scalar(result.dtype, old), scalar(result.dtype, value)).at(())
-        write(code, result.dtype, address, position, value)
+        value = scalar(result.dtype, updates.at(index))
+
+        def combine(old: Expr) -> Expr:
+            return (apply(code, op, scalar(result.dtype, old), value) if op else value).at(())
+
+        update(code, result.dtype, address, targets.at(index), combine)
 
     code.each(updates.dims, visit)
     return stored(code, result.dtype, result.dims, address)

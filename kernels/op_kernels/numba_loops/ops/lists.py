@@ -111,6 +111,8 @@ def _concat(node: Node) -> Tensor:
 def _split(node: Node) -> Items:
     code, tensor, given = node.code, evaluated(node.code, node[0]), node.optional(1)
     axis = node.axis(tensor.rank)
+    if given and given.value is not None and given.value.tolist() == 1:  # as torch exports `unbind`
+        given = None
     total, dropped = tensor.dims[axis], [axis] * (not given and not node.attributes["keepdims"])
     if given and not node.attributes["keepdims"]:
         raise Declined("keepdims=0 with sizes is not supported")

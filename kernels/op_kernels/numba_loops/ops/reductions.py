@@ -14,19 +14,26 @@ from op_kernels.numba_loops.tensors import (
     FLOAT64,
     INT64,
     Tensor,
+    address_of,
     evaluated,
     in_memory,
     literal,
     scalar,
     stored,
+    update,
     write,
 )
 from op_kernels.numba_loops.translation import Status
+
+_WIDE = 8  # elements in a row that is worth a vector
 
 
 def fold(code: Code, tensor: Tensor, axes: Sequence[int], initial: Expr, step: str) -> Tensor:
     """Runs `total = step(total, element)` along `axes`, which are kept with length 1."""
     axes = sorted(axes)
+    dims = tuple(1 if axis in axes else dim for axis, dim in enumerate(tensor.dims))
+    if dims and (not isinstance(dims[-1], int) or dims[-1] >= _WIDE):
+        return _fold_rows(code, tensor, dims, initial, step)
 
     def at(index: Index) -> Expr:
         total = code.variable(initial)
@@ -39,8 +46,19 @@ def fold(code: Code, tensor: Tensor, axes: Sequence[int], initial: Expr, step: s
         code.each([tensor.dims[axis] for axis in axes], visit)
         return total
 
-    dims = tuple(1 if axis in axes else dim for axis, dim in enumerate(tensor.dims))
     return evaluated(code, Tensor(tensor.dtype, dims, at, computed=True))
+
+
+def _fold_rows(code: Code, tensor: Tensor, dims: Index, initial: Expr, step: str) -> Tensor:
+    """For a last axis that is kept: whole rows are combined, which vectorises where a walk down a column does not."""
+    address = address_of(code, Tensor(tensor.dtype, tuple(dims), lambda _: initial, is_flat=True))
+
+    def visit(index: Index) -> None:
+        position = offset([0 if dim == 1 else i for i, dim in zip(index, dims, strict=True)], dims)
+        update(code, tensor.dtype, address, position, lambda total: step.format(total, tensor.at(index)))
+
+    code.each(tensor.dims, visit)
+    return stored(code, tensor.dtype, dims, address)
 
 
 def total(code: Code, tensor: Tensor, axes: Sequence[int]) -> Tensor:
@@ -87,7 +105,7 @@ def _shifted(code: Code, tensor: Tensor, axes: Sequence[int]) -> tuple[Tensor, T
     """The tensor less its maximum, which is safe to exponentiate, and that maximum."""
     tensor = evaluated(code, tensor)
     (peak,) = guarded(code, "abs({0}) < inf", [_extreme("greatest", code, tensor, axes)], Status.VALUE)
-    return apply(code, "Sub", tensor, peak), peak
+    return evaluated(code, apply(code, "Sub", tensor, peak)), peak
 
 
 def _log_sum(code: Code, tensor: Tensor, axes: Sequence[int]) -> Tensor:
@@ -96,7 +114,7 @@ def _log_sum(code: Code, tensor: Tensor, axes: Sequence[int]) -> Tensor:
 
 def _log_sum_exp(code: Code, tensor: Tensor, axes: Sequence[int]) -> Tensor:
     shifted, peak = _shifted(code, tensor, axes)
-    return apply(code, "Add", _log_sum(code, apply(code, "Exp", shifted), axes), peak)
+    return apply(code, "Add", _log_sum(code, evaluated(code, apply(code, "Exp", shifted)), axes), peak)
 
 
 Reducer = Callable[[Code, Tensor, Sequence[int]], Tensor]
