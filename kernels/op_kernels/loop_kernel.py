@@ -19,7 +19,7 @@ from op_kernels.takeover import Takeover
 
 _GROWTH = 16
 _REMEMBERED = 1024
-# What the program takes to run a loop through other kernels, as far as a shortcut can hope to save it.
+# Seconds that a shortcut is taken to save. One that takes longer gains little, and may be slower than onnxruntime.
 _DETOUR = 4e-4
 
 Joins = Mapping[int, Concatenate]  # by position among the results, for the emitted lists that leave as one tensor
@@ -83,17 +83,20 @@ class Shortcut:
 
     def __init__(self, region: Region, compiler: Backend, joins: Joins) -> None:
         self._region, self._joins, self._takeover = region, joins, Takeover(region, compiler)
-        self._is_chunk = region.descriptor.loop is not None
-        self._nothing = (False, *[None] * (len(region.descriptor.outputs) + self._is_chunk))
+        outputs, self._is_chunk = len(region.descriptor.outputs), region.descriptor.loop is not None
+        self._nothing = (None,) * (outputs + 1 if self._is_chunk else outputs)
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         """Returns (whether it ran, *outputs). A chunk takes (start, limit, ...) and gives (next start, go on, ...)."""
-        span = inputs[: 2 * self._is_chunk]
-        results = self._takeover.attempt(span, self._region.complete(inputs[len(span) :], self._is_chunk), _DETOUR)
+        if self._is_chunk:
+            chunk = self._takeover.attempt(inputs[:2], self._region.complete(inputs[2:], first=1), _DETOUR)
+            results = chunk and _progress(chunk, inputs[1], self._joins)
+        else:
+            results = self._takeover.attempt((), self._region.complete(inputs), _DETOUR)
         if results is None:
             self._takeover.heat(_DETOUR)
-            return self._nothing
-        return True, *(_progress(results, span[1], self._joins) if span else results)
+            return False, *self._nothing
+        return True, *results
 
 
 def _progress(chunk: Sequence[Any], limit: int, joins: Joins) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass, replace
 from typing import Any
@@ -86,6 +87,11 @@ class Type:
     @property
     def fixed_sizes(self) -> tuple[int | None, ...] | None:
         return None if self.shape is None else tuple(dim if isinstance(dim, int) else None for dim in self.shape)
+
+    @property
+    def most_elements(self) -> float:
+        sizes = self.fixed_sizes
+        return math.inf if sizes is None else math.prod(math.inf if size is None else size for size in sizes)
 
     def inside(self, container: str) -> Type:
         return replace(self, containers=(container, *self.containers))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ray_runtime as rr
-from onnx_models.support import assert_same, f32, normal, op_types, parse, reports
+from onnx_models.support import assert_same, f32, normal, op_types, oracle, parse, reports
 from op_kernels import backend
 from op_kernels.backend import Backend, Offer, Target
 from op_kernels.backends import ort_session
@@ -149,3 +149,15 @@ def test_the_examples_in_the_docs():
         backend.unregister("median")
     assert_same(model([1, 9, 2]), [np.array([-1, 7, 0], np.float16)])
     assert [report["backend"] for report in reports(model)] == ["median", "onnxruntime"]
+
+
+def test_large_results_are_moved_and_share_nothing():
+    text = "g (float[N] x) => (a, b, c, d) { a = Neg(x)  b = Flatten(a)  c = Flatten(x)  d = Flatten(w) }"
+    proto = parse(text, w=normal(2**15))
+    model, x = rr.load_onnx(proto), normal(2**15, seed=1)
+    for _ in range(2):
+        results = model(x)
+        assert not results[0].flags.owndata
+        for result, expected in zip(results, oracle(proto, normal(2**15, seed=1)), strict=True):
+            assert_same(result, expected)
+            result[...] = 0

@@ -172,10 +172,10 @@ def test_the_result_does_not_depend_on_where_chunks_end(monkeypatch, seconds):
 
 
 @pytest.mark.parametrize(
-    ("op", "reason"), [("Hardmax(s)", "no translation for Hardmax"), ('Pad<mode = "edge">(s, pads)', "Pad: ")]
+    ("op", "reason"), [("Hardmax(s)", "no translation for Hardmax"), ('Einsum<equation = "...j->...j">(s)', "Einsum: ")]
 )
 def test_explain_says_why_a_loop_is_not_compiled(op, reason):
-    text = f"""g (int64 n, float[2, 2] x) => (y) <int64[4] pads = {{0, 0, 0, 1}}> {{
+    text = f"""g (int64 n, float[2, 2] x) => (y) {{
         y = Loop(n, "", x) <body = b (int64 i, bool go, s) => (go, t) {{ t = {op} }}>
     }}"""
     (report,) = reports(rr.load_onnx(parse(text)))

@@ -46,6 +46,15 @@ def test_a_loop_is_cut_inside_and_each_cache_is_used_at_one_place():
         assert users == [f"decoder.{layer // 2}"]
 
 
+def test_the_program_runs_where_a_cut_loop_decides():
+    text = """g (float[64] x) => (y) <float zero = {0}> {
+        y = Loop("", "", x) <body = b (int64 i, bool go, s) => (again, t) {
+            h = MatMul(s, u)  t = MatMul(h, v)  sum = ReduceSum<keepdims = 0>(t)  again = Less(sum, zero)
+        }>
+    }"""
+    assert rr.load_onnx(parse(text, u=normal(64, 64), v=normal(64, 64, seed=1)), split=2).place == "g.1"
+
+
 def test_the_arms_of_a_branch_go_to_different_places():
     text = """g (bool c, float[64] x) => (y) {
         y = If(c) <then_branch = t () => (a) { a = MatMul(x, u) }, else_branch = e () => (b) { b = MatMul(x, v) }>

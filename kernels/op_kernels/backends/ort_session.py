@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from op_kernels.backend import Target
-from op_kernels.descriptor import Descriptor, Port
+from op_kernels.descriptor import Descriptor
 from op_kernels.identity import Array
 from op_kernels.to_onnx import to_onnx
 
@@ -52,7 +51,7 @@ def trial_session(descriptor: Descriptor) -> Any:
 
 
 def make_session(descriptor: Descriptor, constants: Sequence[Array], target: Target) -> Any:
-    tiny = all(map(_is_tiny, (*descriptor.inputs, *descriptor.outputs, *descriptor.constants)))
+    tiny = all(p.type.most_elements <= _TINY for p in (*descriptor.inputs, *descriptor.outputs, *descriptor.constants))
     threads = 1 if tiny else target.threads  # every session has a pool of its own
     if sum(constant.nbytes for constant in constants) > _CACHED_UP_TO_BYTES:
         return _with_external_weights(descriptor, constants, _options(threads), target)
@@ -102,8 +101,3 @@ def _options(threads: int, optimise: bool = True) -> Any:
     if not optimise:
         options.graph_optimization_level = onnxruntime().GraphOptimizationLevel.ORT_DISABLE_ALL
     return options
-
-
-def _is_tiny(port: Port) -> bool:
-    shape = port.type.shape
-    return shape is not None and math.prod(dim if isinstance(dim, int) else math.inf for dim in shape) <= _TINY

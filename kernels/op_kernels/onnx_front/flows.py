@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from op_kernels.onnx_front.sizes import estimate_sizes
-from op_kernels.onnx_front.tree import Branch, Loop, Model, Node, Step, Value, makes, reads
+from op_kernels.onnx_front.tree import Branch, Loop, Model, Node, Value, Visitor, makes, reads
 
 MESSAGE = 4096  # what sending anything costs, in bytes
 _ITERATIONS = 32  # assumed of every loop
@@ -31,7 +31,7 @@ class Flow:
 def find_flows(model: Model) -> list[Flow]:
     sizes, ties = estimate_sizes(model), _Ties()
     ties.times.update(dict.fromkeys(model.inputs, 1))
-    ties.block(model.steps, 1)
+    ties.block(model.steps)
     flows = []
     for value, times in ties.times.items():
         if readers := ties.readers_of(value):
@@ -40,25 +40,14 @@ def find_flows(model: Model) -> list[Flow]:
     return flows
 
 
-class _Ties:
+class _Ties(Visitor):
     def __init__(self) -> None:
         self.times: dict[Value, int] = {}
+        self._repeats = 1  # of the steps being visited
         self._maker: dict[Value, Node] = {}
         self._sources: dict[Value, list[Value]] = {}  # for a value that control flow only passes on
         self._readers: defaultdict[Value, list[Node]] = defaultdict(list)
         self._starts: defaultdict[Value, list[Value]] = defaultdict(list)  # the state that a value is the start of
-
-    def block(self, steps: Sequence[Step], times: int) -> None:
-        for step in steps:
-            self.times.update(dict.fromkeys(makes(step), times))
-            if isinstance(step, Node):
-                self._maker.update(dict.fromkeys(makes(step), step))
-                for value in reads(step):
-                    self._readers[value].append(step)
-            elif isinstance(step, Branch):
-                self._branch(step, times)
-            else:
-                self._loop(step, times * _ITERATIONS)
 
     def makers_of(self, value: Value, seen: set[Value]) -> Iterator[Node]:
         if value in self._maker:
@@ -71,17 +60,30 @@ class _Ties:
     def readers_of(self, value: Value) -> list[Node]:
         return [*self._readers[value], *(node for state in self._starts[value] for node in self.readers_of(state))]
 
-    def _branch(self, branch: Branch, times: int) -> None:
+    def node(self, node: Node) -> None:
+        self._count(makes(node))
+        self._maker.update(dict.fromkeys(makes(node), node))
+        for value in reads(node):
+            self._readers[value].append(node)
+
+    def branch(self, branch: Branch) -> None:
+        self._count(branch.outputs)
         for arm in branch.arms:
-            self.block(arm.steps, times)
+            self.block(arm.steps)
         for output, *results in zip(branch.outputs, *(arm.results for arm in branch.arms), strict=True):
             self._sources[output] = results
 
-    def _loop(self, loop: Loop, times: int) -> None:
-        self.block(loop.steps, times)
+    def loop(self, loop: Loop) -> None:
+        self._count(makes(loop))
+        self._repeats *= _ITERATIONS
+        self.block(loop.steps)
+        self._count([carried.current for carried in loop.carried])
+        self._repeats //= _ITERATIONS
         for carried in loop.carried:
-            self.times[carried.current] = times
             self._sources[carried.current] = self._sources[carried.final] = [carried.next]
             self._starts[carried.initial].append(carried.current)
         for emitted in loop.emitted:
             self._sources[emitted.whole] = [emitted.item]
+
+    def _count(self, values: Sequence[Value]) -> None:
+        self.times.update(dict.fromkeys(values, self._repeats))

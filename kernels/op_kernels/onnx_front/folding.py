@@ -5,7 +5,6 @@ onnxruntime does the first within a region. Doing it here lets the result cross 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -56,9 +55,7 @@ def _is_small_and_constant(node: Node, opsets: Mapping[str, int]) -> bool:
 
 
 def _is_small_integer(type: Type) -> bool:
-    if type.dtype not in ("bool", "int32", "int64") or type.shape is None:
-        return False
-    return math.prod(dim if isinstance(dim, int) else math.inf for dim in type.shape) <= SMALL
+    return type.dtype in ("bool", "int32", "int64") and type.most_elements <= SMALL
 
 
 def unpack_splits(steps: list[Step], opset: int) -> bool:
@@ -66,7 +63,7 @@ def unpack_splits(steps: list[Step], opset: int) -> bool:
     changed = False
     for step in list(steps):
         changed |= sum(unpack_splits(block.steps, opset) for block in blocks(step)) > 0
-        if isinstance(step, Node) and (step.domain, step.op_type) == ("", "SplitToSequence"):
+        if isinstance(step, Node) and step.is_a("SplitToSequence"):
             changed |= opset >= _SPLIT_TAKES_SIZES_FROM_OPSET and _unpack(step, steps)
     return changed
 
@@ -100,7 +97,7 @@ def _sizes(node: Node, axis: int) -> Value | None:
 
 
 def _pick(node: Node, split: Node) -> int | None:
-    is_pick = (node.domain, node.op_type) == ("", "SequenceAt") and node.inputs[0] is split.outputs[0]
+    is_pick = node.is_a("SequenceAt") and node.inputs[0] is split.outputs[0]
     return _integer(node.inputs[1]) if is_pick else None
 
 

@@ -17,7 +17,7 @@ from op_kernels.backend import Backend
 from op_kernels.identity import Array
 from op_kernels.onnx_front.describe import describe, find_schema
 from op_kernels.onnx_front.errors import ModelError
-from op_kernels.onnx_front.tree import Branch, Emitted, Loop, Model, Node, Step, Value, makes, present, reads
+from op_kernels.onnx_front.tree import Branch, Emitted, Loop, Model, Node, Value, Visitor, makes, present, reads
 from op_kernels.value_type import Type
 
 SMALL = 64  # elements: constants up to this size may be shapes, axes or pads
@@ -54,7 +54,7 @@ def infer_node(
     return [Type.from_proto(found.get(names[value], onnx.TypeProto())) for value in outputs]
 
 
-class _Inference:
+class _Inference(Visitor):
     def __init__(self, opsets: Mapping[str, int], backends: Sequence[Backend]) -> None:
         self._opsets, self._backends = opsets, backends
         self._symbols = count()
@@ -65,16 +65,7 @@ class _Inference:
             return type
         return type.with_shape(tuple(f"?{next(self._symbols)}" if dim is None else dim for dim in type.shape))
 
-    def block(self, steps: Sequence[Step]) -> None:
-        for step in steps:
-            if isinstance(step, Node):
-                self._node(step)
-            elif isinstance(step, Branch):
-                self._branch(step)
-            else:
-                self._loop(step)
-
-    def _node(self, node: Node) -> None:
+    def node(self, node: Node) -> None:
         types = {value: value.type for value in reads(node)}
         data = {v: v.data for v in types if v.data is not None and v.is_constant and v.data.size <= SMALL}
         try:
@@ -91,7 +82,7 @@ class _Inference:
         descriptor = describe([node], makes(node), self._opsets).descriptor
         return next(filter(None, (backend.infer(descriptor) for backend in self._backends)), None)
 
-    def _branch(self, branch: Branch) -> None:
+    def branch(self, branch: Branch) -> None:
         _require_dtype(branch, branch.condition, "bool")
         for arm in branch.arms:
             self.block(arm.steps)
@@ -100,7 +91,7 @@ class _Inference:
                 raise ModelError(f"If node {branch.name!r} is invalid: its arms give {one.type} and {other.type}")
             output.type = one.type.union(other.type)
 
-    def _loop(self, loop: Loop) -> None:
+    def loop(self, loop: Loop) -> None:
         _pass_tensors_whole(loop)
         _require_axes(loop)
         widest, before = [c.initial.type for c in loop.carried], None
@@ -138,9 +129,9 @@ def _whole_type(emitted: Emitted) -> Type:
         return item.rank_only()
     if emitted.listed:
         return item.with_shape(None).inside("sequence")
-    if item.shape is None:
+    if item.fixed_sizes is None:
         return item
-    shape = [dim if isinstance(dim, int) else None for dim in item.shape]  # a symbol may hold for one iteration only
+    shape = list(item.fixed_sizes)  # a symbol may hold for one iteration only
     shape.insert(emitted.axis % (len(shape) + 1), None)
     return item.with_shape(tuple(shape))
 

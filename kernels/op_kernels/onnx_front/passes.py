@@ -17,10 +17,10 @@ from op_kernels.onnx_front.tree import (
     add_node,
     blocks,
     free,
+    loops,
     makes,
     nodes,
     reads,
-    walk,
 )
 
 
@@ -45,8 +45,8 @@ def prune(steps: list[Step], results: Iterable[Value]) -> None:
 
 def emit_appends(model: Model) -> None:
     """A carried sequence that a loop only appends to is emitted instead, so no iteration handles all of it."""
-    empty = {output for node in nodes(model.steps) if _is(node, "SequenceEmpty") for output in node.outputs}
-    for loop in [step for step in walk(model.steps) if isinstance(step, Loop)]:
+    empty = {output for node in nodes(model.steps) if node.is_a("SequenceEmpty") for output in node.outputs}
+    for loop in loops(model.steps):
         for carried in list(loop.carried):
             if (append := _sole_append(loop, carried)) is not None:
                 before = None if carried.initial in empty else carried.initial
@@ -57,7 +57,7 @@ def emit_appends(model: Model) -> None:
 
 def _sole_append(loop: Loop, carried: Carried) -> Node | None:
     append = next((step for step in loop.steps if carried.next in makes(step)), None)
-    if not isinstance(append, Node) or not _is(append, "SequenceInsert"):
+    if not isinstance(append, Node) or not append.is_a("SequenceInsert"):
         return None
     if len(reads(append)) != 2 or append.inputs[0] is not carried.current:
         return None
@@ -77,16 +77,12 @@ def join_lists(steps: list[Step], results: Sequence[Value]) -> None:
 
 def _absorb_join(emitted: Emitted, steps: list[Step]) -> None:
     match [step for step in steps if emitted.whole in reads(step)]:
-        case [Node() as reader] if _is(reader, "ConcatFromSequence") and len(makes(reader)) == 1:
+        case [Node() as reader] if reader.is_a("ConcatFromSequence") and len(makes(reader)) == 1:
             attributes = {attribute.name: attribute.i for attribute in reader.attributes}
             if "axis" in attributes:
                 emitted.whole, emitted.axis = makes(reader)[0], attributes["axis"]
                 emitted.listed = emitted.concatenated = not attributes.get("new_axis")
                 steps.remove(reader)
-
-
-def _is(node: Node, op_type: str) -> bool:
-    return (node.domain, node.op_type) == ("", op_type)
 
 
 def materialise(model: Model) -> None:

@@ -14,7 +14,7 @@ from op_kernels.backends.numba import Numba
 from op_kernels.join_kernels import Concatenate, Extend, Stack
 from op_kernels.loop_kernel import Joins, LoopKernel, Shortcut
 from op_kernels.onnx_front.describe import describe, describe_loop, loop_captures, region_inputs
-from op_kernels.onnx_front.tree import Branch, Emitted, Loop, Model, Node, Step, Value, makes, nodes, reads, walk
+from op_kernels.onnx_front.tree import Branch, Emitted, Loop, Model, Node, Step, Value, loops, makes, nodes, reads, walk
 from op_kernels.region_kernel import Region, RegionKernel, Unchecked
 from op_kernels.signature import Signature
 from op_kernels.value_type import numpy_dtype
@@ -89,7 +89,7 @@ class Regions:
     def chunked(self, loop: Loop) -> Kernel | None:
         """The kernel that runs this loop's iterations in chunks, if it may have one."""
         place, base, compiler = self._base_place(loop.steps), self._backends.base, self._backends.compiler
-        if place is None or _loops_in(loop.steps):
+        if place is None or loops(loop.steps):
             return None
         region = describe_loop(loop, self._opsets)
         if region.weight_bytes > _CHUNKED_UP_TO_BYTES or self._objection(base, region):
@@ -110,8 +110,8 @@ class Regions:
         return self._shortcut(model.steps, partial(describe, model.steps, model.outputs, self._opsets), {})
 
     def _shortcut(self, steps: Sequence[Step], make_region: Callable[[], Region], joins: Joins) -> Kernel | None:
-        place, loops, compiler = self._base_place(steps), _loops_in(steps), self._backends.compiler
-        if place is None or not loops or any(emitted.padded for loop in loops for emitted in loop.emitted):
+        place, inner, compiler = self._base_place(steps), loops(steps), self._backends.compiler
+        if place is None or not inner or any(emitted.padded for loop in inner for emitted in loop.emitted):
             return None
         region = make_region()
         if region.weight_bytes > _SHORTCUT_UP_TO_BYTES or self._objection(compiler, region):
@@ -136,7 +136,7 @@ class Regions:
         if isinstance(step, Node):
             assert step.choice is not None
             return step.place, step.choice.backend, step if step.choice.casts else None
-        if isinstance(step, Branch) and not _loops_in([step]) and (place := self._base_place([step])) is not None:
+        if isinstance(step, Branch) and not loops([step]) and (place := self._base_place([step])) is not None:
             return (place, self._backends.base, None) if self._accepts(self._backends.base, [step]) else None
         return None
 
@@ -181,10 +181,6 @@ def _summary(region: Region, choice: Choice, declined: dict[str, str]) -> dict[s
     }
 
 
-def _loops_in(steps: Sequence[Step]) -> list[Loop]:
-    return [step for step in walk(steps) if isinstance(step, Loop)]
-
-
 def _joins(loop: Loop) -> Joins:
     emitted = enumerate(loop.emitted, len(loop.carried))
     return {position: Concatenate(e.whole.name, e.axis) for position, e in emitted if e.concatenated}
@@ -195,7 +191,7 @@ def _direct_inputs(model: Model) -> dict[Value, int]:
 
     A split model with no loop is often one step of its caller's loop, whose state must not pass through one place.
     """
-    if _loops_in(model.steps) or not any(node.place for node in nodes(model.steps)):
+    if loops(model.steps) or not any(node.place for node in nodes(model.steps)):
         return {}
     direct = {value for node in nodes(model.steps) for value in reads(node)}.difference(model.outputs)
     for branch in (step for step in walk(model.steps) if isinstance(step, Branch)):

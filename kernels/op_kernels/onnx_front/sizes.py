@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from op_kernels.identity import Array
 from op_kernels.onnx_front.folding import evaluate
 from op_kernels.onnx_front.inference import SMALL, infer_node
-from op_kernels.onnx_front.tree import Branch, Loop, Model, Node, Step, Value, makes, reads
+from op_kernels.onnx_front.tree import Branch, Loop, Model, Node, Value, Visitor, makes, reads
 from op_kernels.value_type import Type, numpy_dtype
 
 _LENGTH = 64  # of a dynamic axis other than the first, which is taken for a batch of one
@@ -24,7 +23,7 @@ def estimate_sizes(model: Model) -> dict[Value, int]:
     return estimate.sizes
 
 
-class _Estimate:
+class _Estimate(Visitor):
     def __init__(self, model: Model) -> None:
         self.sizes: dict[Value, int] = {}
         self._opsets = model.opsets
@@ -32,15 +31,6 @@ class _Estimate:
         self._data: dict[Value, Array] = {}
         for value in model.inputs:
             self._set(value, value.type)
-
-    def block(self, steps: Sequence[Step]) -> None:
-        for step in steps:
-            if isinstance(step, Node):
-                self._node(step)
-            elif isinstance(step, Branch):
-                self._branch(step)
-            else:
-                self._loop(step)
 
     def _type(self, value: Value) -> Type:
         return self._types.get(value, value.type)
@@ -55,7 +45,7 @@ class _Estimate:
         self._types[value] = type.with_shape(shape)
         self.sizes[value] = abs(math.prod(shape)) * numpy_dtype(type.dtype).itemsize * _ITEMS ** len(type.containers)
 
-    def _node(self, node: Node) -> None:
+    def node(self, node: Node) -> None:
         inputs = reads(node)
         data = {value: self._data[value] for value in inputs if value in self._data}
         data |= {v: v.data for v in inputs if v.data is not None and v.data.size <= SMALL}
@@ -78,13 +68,13 @@ class _Estimate:
             if result.size <= SMALL:
                 self._data[value] = result
 
-    def _branch(self, branch: Branch) -> None:
+    def branch(self, branch: Branch) -> None:
         for arm in branch.arms:
             self.block(arm.steps)
         for output, *results in zip(branch.outputs, *(arm.results for arm in branch.arms), strict=True):
             self._copy(max(results, key=lambda value: self.sizes.get(value, 0)), output)
 
-    def _loop(self, loop: Loop) -> None:
+    def loop(self, loop: Loop) -> None:
         self._set(loop.iteration, loop.iteration.type)
         for carried in loop.carried:
             self._copy(carried.initial, carried.current)

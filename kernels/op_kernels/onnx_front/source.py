@@ -221,5 +221,5 @@ def _tuple(items: Sequence[str]) -> str:
 def _picks(loop: Loop) -> list[Step]:
     """The program takes an outer sequence's items itself, since a kernel would be handed all of it each time."""
     inner = {*(c.current for c in loop.carried), *(value for step in loop.steps for value in makes(step))}
-    at = [s for s in loop.steps if isinstance(s, Node) and (s.domain, s.op_type) == ("", "SequenceAt")]
+    at = [s for s in loop.steps if isinstance(s, Node) and s.is_a("SequenceAt")]
     return [node for node in at if node.inputs[1] is loop.iteration and node.inputs[0] not in inner]

@@ -15,7 +15,7 @@ import numpy as np
 
 from op_kernels.identity import Array
 from op_kernels.onnx_front.flows import MESSAGE, Flow, find_flows
-from op_kernels.onnx_front.tree import Loop, Model, Node, Value, makes, nodes, reads, walk
+from op_kernels.onnx_front.tree import Model, Node, Value, loops, makes, nodes, reads
 
 _SLACK = 1.1  # how much heavier than it has to be the heaviest place may get, for a cheaper cut
 _NODE_BYTES = 64  # so that a model with no weights is divided by its nodes
@@ -41,8 +41,8 @@ def split(model: Model, places: int) -> int:
 
 def deciding_place(model: Model) -> int:
     """Where the program belongs: with the condition of a loop that is cut, which saves two messages an iteration."""
-    for loop in walk(model.steps):
-        if isinstance(loop, Loop) and len({node.place for node in nodes(loop.steps)}) > 1:
+    for loop in loops(model.steps):
+        if len({node.place for node in nodes(loop.steps)}) > 1:
             return next((node.place for node in nodes(loop.steps) if loop.again in makes(node)), 0)
     return 0
 

@@ -5,6 +5,7 @@ Invariant: steps are in an order in which they can run. Loop, Scan and SequenceM
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -41,6 +42,9 @@ class Node:
     aliases: dict[str, Value] = field(default_factory=dict)  # outer values that its graph attributes read
     place: int = 0
     choice: Choice | None = None
+
+    def is_a(self, op_type: str) -> bool:
+        return (self.domain, self.op_type) == ("", op_type)
 
 
 @dataclass(eq=False)
@@ -121,6 +125,28 @@ class Model:
     opsets: dict[str, int]
 
 
+class Visitor(ABC):
+    """Goes through steps in running order. Its methods go into what is nested, as often as they need to."""
+
+    def block(self, steps: Iterable[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Node):
+                self.node(step)
+            elif isinstance(step, Branch):
+                self.branch(step)
+            else:
+                self.loop(step)
+
+    @abstractmethod
+    def node(self, node: Node) -> None: ...
+
+    @abstractmethod
+    def branch(self, branch: Branch) -> None: ...
+
+    @abstractmethod
+    def loop(self, loop: Loop) -> None: ...
+
+
 def constant(data: object, name: str = "") -> Value:
     array = np.asarray(data)
     array.setflags(write=False)
@@ -154,6 +180,10 @@ def walk(steps: Iterable[Step]) -> Iterator[Step]:
 
 def nodes(steps: Iterable[Step]) -> Iterator[Node]:
     return (step for step in walk(steps) if isinstance(step, Node))
+
+
+def loops(steps: Iterable[Step]) -> list[Loop]:
+    return [step for step in walk(steps) if isinstance(step, Loop)]
 
 
 def makes(step: Step) -> list[Value]:

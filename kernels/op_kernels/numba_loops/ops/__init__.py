@@ -9,6 +9,7 @@ from op_kernels.numba_loops.ops import (  # noqa: F401
     linear,
     lists,
     masks,
+    padding,
     ranking,
     reductions,
     shapes,

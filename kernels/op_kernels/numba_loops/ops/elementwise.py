@@ -149,6 +149,13 @@ def guarded(code: Code, condition: str, operands: Sequence[Tensor], otherwise: S
     return operands
 
 
+def without_nan(code: Code, tensor: Tensor) -> Tensor:
+    """What onnxruntime makes of a NaN among things that it compares depends on where it lies."""
+    if tensor.dtype.kind != "f":
+        return evaluated(code, tensor)
+    return guarded(code, "{0} == {0}", [tensor], Status.VALUE)[0]
+
+
 def cast(code: Code, tensor: Tensor, dtype: DType) -> Tensor:
     if supported(dtype) == tensor.dtype:
         return tensor

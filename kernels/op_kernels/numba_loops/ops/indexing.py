@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from op_kernels.backend import Declined
 from op_kernels.numba_loops.code import Code, Expr, Index, minus, offset, plus, product, times
 from op_kernels.numba_loops.node import Node, known, normalise_axes, replaced, translates
-from op_kernels.numba_loops.ops.elementwise import apply
+from op_kernels.numba_loops.ops.elementwise import apply, without_nan
 from op_kernels.numba_loops.tensors import (
     INT64,
     Tensor,
@@ -21,7 +21,7 @@ from op_kernels.numba_loops.tensors import (
 from op_kernels.numba_loops.translation import Status
 
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)
-_SCATTER_OPS = {b"none": None, b"add": "Add", b"mul": "Mul"}
+_SCATTER_OPS = {b"none": None, b"add": "Add", b"mul": "Mul", b"max": "Max", b"min": "Min"}
 
 
 def _from_end(code: Code, i: Expr, dim: Expr) -> Expr:
@@ -189,6 +189,9 @@ def _scattered(node: Node, targets: Tensor) -> Tensor:
         code.same(dim, expected)
     if op and updates.dtype.kind == "b":
         raise Declined("booleans cannot be combined")
+    if op in ("Max", "Min"):
+        without_nan(code, node[0])
+        updates = without_nan(code, updates)
     result = node[0] if node.may_overwrite else copied(code, node[0])
     assert result.address is not None
     address = code.variable(result.address) if node.may_overwrite else result.address  # no earlier read is reused

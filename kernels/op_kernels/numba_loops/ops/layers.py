@@ -1,4 +1,4 @@
-"""Small convolutions, and one step of a recurrent layer."""
+"""Layers of networks: small convolutions, batch normalisation, and one step of a recurrent layer."""
 
 from collections.abc import Sequence
 from functools import partial, reduce
@@ -9,7 +9,8 @@ from op_kernels.numba_loops.node import Node, translates
 from op_kernels.numba_loops.ops.elementwise import apply, number
 from op_kernels.numba_loops.ops.indexing import strided
 from op_kernels.numba_loops.ops.linear import matmul, require_small
-from op_kernels.numba_loops.ops.shapes import padded, transposed, with_axes, without_axes
+from op_kernels.numba_loops.ops.padding import padded
+from op_kernels.numba_loops.ops.shapes import transposed, with_axes, without_axes
 from op_kernels.numba_loops.tensors import Tensor, address_of, evaluated, literal, stored, view
 
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -59,6 +60,19 @@ def _shaped(code: Code, tensor: Tensor, dims: Index) -> Tensor:
     for dim, expected in zip(tensor.dims, dims, strict=True):
         code.same(dim, expected)
     return tensor
+
+
+@translates("BatchNormalization")
+def _normalise(node: Node) -> Tensor:
+    code, x, do = node.code, node[0], partial(apply, node.code)
+    if node.attributes.get("training_mode") or not node.attributes.get("spatial", 1) or x.rank < 2:
+        raise Declined("only inference, with statistics for each channel, is supported")
+    code.same(len({operand.dtype for operand in node.operands}), 1)
+    scale, bias, mean, variance = (
+        with_axes(_shaped(code, operand, x.dims[1:2]), range(1, x.rank - 1)) for operand in node.operands[1:]
+    )
+    deviation = do("Sqrt", do("Add", variance, number(x.dtype, node.attributes["epsilon"])))
+    return do("Add", do("Mul", do("Sub", x, mean), do("Div", scale, deviation)), bias)
 
 
 @translates(*_GATES)

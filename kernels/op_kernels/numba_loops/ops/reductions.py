@@ -8,7 +8,7 @@ import numpy as np
 from op_kernels.backend import Declined
 from op_kernels.numba_loops.code import Code, Expr, Index, minus, offset, product
 from op_kernels.numba_loops.node import Node, known, normalise_axes, replaced, translates
-from op_kernels.numba_loops.ops.elementwise import EXACT_IN_FLOAT64, apply, cast, compute, guarded, number
+from op_kernels.numba_loops.ops.elementwise import EXACT_IN_FLOAT64, apply, cast, compute, guarded, number, without_nan
 from op_kernels.numba_loops.ops.shapes import without_axes
 from op_kernels.numba_loops.tensors import (
     FLOAT64,
@@ -86,11 +86,9 @@ def _squares(code: Code, tensor: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def ordered(code: Code, tensor: Tensor, axes: Sequence[int]) -> Tensor:
-    """What onnxruntime makes of a NaN among the candidates depends on where it lies."""
+    """A tensor that has a greatest and a least element along these axes."""
     _count(code, tensor, axes)
-    if tensor.dtype.kind != "f":
-        return evaluated(code, tensor)
-    return guarded(code, "{0} == {0}", [tensor], Status.VALUE)[0]
+    return without_nan(code, tensor)
 
 
 def _extreme(function: str, code: Code, tensor: Tensor, axes: Sequence[int]) -> Tensor:

@@ -231,25 +231,3 @@ def place(code: Code, part: Tensor, address: Expr, dims: Index, corner: Index) -
         write(code, part.dtype, address, position, part.at(index))
 
     code.each(part.dims, visit)
-
-
-@translates("Pad")
-def _pad(node: Node) -> Tensor:
-    code, tensor, pads = node.code, node[0], node.integers(1, "pads") or []
-    node.choice("mode", {b"constant": None})
-    axes = normalise_axes(node.constants(3, "axes") or range(tensor.rank), tensor.rank)
-    code.same(len(pads), 2 * len(axes))
-    before, after = ([literal(INT64, 0)] * tensor.rank for _ in range(2))
-    for axis, first, last in zip(axes, pads, pads[len(axes) :], strict=False):
-        before[axis], after[axis] = first, last
-    given = node.optional(2)
-    filler = only_element(code, given) if given else literal(tensor.dtype, node.attributes.get("value", 0))
-    return padded(code, tensor, before, after, filler)
-
-
-def padded(code: Code, tensor: Tensor, before: Index, after: Index, filler: Expr) -> Tensor:
-    extras = [plus(*code.bounded([first]), *code.bounded([last])) for first, last in zip(before, after, strict=True)]
-    shape = code.bounded(list(map(plus, tensor.dims, extras)))
-    address = address_of(code, Tensor(tensor.dtype, shape, lambda _: filler))
-    place(code, tensor, address, shape, before)
-    return stored(code, tensor.dtype, shape, address)
