@@ -113,6 +113,7 @@ class Defer(Node):
 
     target: str
     expr: ast.expr
+    window: int = 64  # how many may wait at once, each with the results that it needs
 
     @property
     def source(self) -> Sequence[ast.AST]:
@@ -121,6 +122,10 @@ class Defer(Node):
     @property
     def outputs(self) -> Sequence[str]:
         return (self.target,)
+
+
+class Update(Defer):
+    """`target += x` or `target[i] = x`, as an expression that returns the target. Deferred if that has no alias."""
 
 
 class Return(Move):
@@ -197,6 +202,7 @@ class ForEach(Compound):
     target: str
     iterable: ast.expr
     is_map: bool = False  # from a comprehension
+    accumulators: list[str] = field(default_factory=list)  # the targets of its updates, which start as values
 
     @property
     def source(self) -> Sequence[ast.AST]:

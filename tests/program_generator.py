@@ -2,6 +2,7 @@
 
 import itertools
 import linecache
+import re
 from collections import Counter
 
 executed = Counter()  # (run key, op, first number of its argument), for every op call in this process
@@ -167,7 +168,9 @@ class Writer:
 
     def compound(self, depth, in_loop):
         rng, counter = self.rng, f"i{next(self.names)}"
-        kind = rng.choice(["if", "if", "while", "for", "for", "try"])
+        kind = rng.choice(["if", "if", "while", "for", "for", "try", "accumulate"])
+        if kind == "accumulate":
+            return self.accumulation(f"a{counter}", counter, depth)
         body = indent(self.block(depth, in_loop or kind in ("while", "for")))
         other = indent(self.block(depth, in_loop))
         orelse = ["else:", *other] if rng.random() < 0.4 else []
@@ -180,6 +183,22 @@ class Writer:
             head = rng.choice([f"{counter} in range({rng.randint(0, 3)})", self.expand("_, V in enumerate([E, V])", 1)])
             return [f"for {head}:", *body, *orelse]
         return ["try:", *body, rng.choice(["except KeyError:", "except KeyError:", "finally:"]), *other]
+
+    def accumulation(self, name, counter, depth):
+        rng = self.rng
+        start, updates, result = rng.choice(
+            [
+                (["0", "V", "V + 0", "inc(k, V)"], ["@ += E", "@ = @ + E", "w = E * 2; @ += w"], "(@ + x) % 97"),
+                (["V", "V * 1", "V[:]"], ["@[i % 2] = E[0]", "@[:1] = E[1:2]", "@ ^= E"], "@ % 97"),
+                (["{}"], ["@[i] = E", "@[int(V[0])] = E + i"], "sum(@.values(), x) % 97"),
+                (["[]"], ["@ += [E]"], "sum(@, x) % 97"),
+            ]
+        )
+        body = [self.expand(rng.choice(updates), rng.randint(1, 2)) for _ in range(rng.randint(1, 2))]
+        body += self.block(depth, True) if rng.random() < 0.3 else []
+        lines = [self.expand(f"@ = {rng.choice(start)}", 0), f"for i in range({rng.randint(0, 4)}):", *indent(body)]
+        lines += [self.expand(f"V = {result}", 0)]
+        return [re.sub(r"\bi\b", counter, line).replace("@", name) for line in lines]
 
 
 def indent(lines):

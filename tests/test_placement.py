@@ -216,6 +216,32 @@ def appending(folder):
 
 
 @rr.program
+def summing(folder):
+    total = np.zeros(2)
+    for op, name in zip(meeting, "xyz", strict=True):
+        twice = double(op(folder, name))
+        total += twice / 2
+    return total[1]
+
+
+@rr.program
+def rebinding(folder):
+    best = 0
+    for i in range(3):
+        best = max(best, meeting[i](folder, "xyz"[i]) + i)
+    return best
+
+
+@rr.program
+def filling(folder):
+    by_name, row = {}, np.zeros(3)
+    for i, name in enumerate("xyz"):
+        by_name[name] = result = meeting[i](folder, name)
+        row[i : i + 1] = result
+    return min(len(by_name), row.sum())
+
+
+@rr.program
 def class_ops(folder):
     return sum([guest.meet(folder, name) for guest, name in zip(guests, "xyz", strict=True)])
 
@@ -228,13 +254,27 @@ def siblings(folder, low=0, high=3):
 
 
 def test_independent_calls_overlap(runtime, mode, tmp_path):
-    programs = [one_expression, statements, comprehension, appending, class_ops, siblings]
+    programs = [one_expression, statements, comprehension, appending, summing, rebinding, filling, class_ops, siblings]
     rt = runtime(*programs, mode=mode)
     for program in programs:
         (folder := tmp_path / program.name).mkdir()
         if program is statements:
             (folder / "z").touch()
         assert rt[program].run(folder) == 3
+
+
+@pytest.mark.parametrize("start", ["alias", "view", "argument"])
+def test_an_accumulator_with_an_alias_changes_on_time(runtime, start):
+    def add_up(total, seen):
+        for _ in range(4):
+            total += b(seen * 1)
+        return total
+
+    @rr.program(place="home")
+    def program(x):
+        return add_up(x, x[:] if start == "view" else x) if start != "argument" else (add_up(x, x * 1), x)
+
+    np.testing.assert_equal(runtime(program).run(np.ones(2)), program(np.ones(2)))
 
 
 @pytest.mark.parametrize("places", ["p", "pq"])

@@ -8,17 +8,17 @@ from __future__ import annotations
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
+from sys import getrefcount
 from typing import Any
 
 from numpy import ndarray
 
 from control_flow.engine.fiber import Fiber
 from control_flow.engine.reading import UNREADABLE, can_send, is_tiny, try_read
-from control_flow.engine.records import FORKED, HEAP, HELD, PACKED, PENDING, SHARE_FROM, Cell, Failure
+from control_flow.engine.records import FORKED, HEAP, HELD, PACKED, PENDING, SHARE_FROM, SOLE, Cell, Failure
 from control_flow.messages import PACK, READ
 
 _DEEPEST_PACK = 8
-_MOST_DEFERRED = 64
 _PLAIN: list[Iterable[Any]] = [[], (), range(0), {}, {}.values(), {}.items(), ndarray(1), "", "é", b"", set()]
 _PLAIN += [reversed([]), reversed(()), deque(), OrderedDict()]
 _PLAIN_ITERATORS = frozenset(type(iter(sample)) for sample in _PLAIN)
@@ -115,7 +115,7 @@ class Heap(Fiber):
         self.settle()
         receiver.append(item)
 
-    def defer(self, expression: Callable[..., Any], values: list[Any], fetched: int) -> Any:
+    def defer(self, expression: Callable[..., Any], values: list[Any], fetched: int, window: int) -> Any:
         """A pure expression's value, or a cell for it if that would mean waiting. It needs the first few values."""
 
         def evaluate() -> Any:
@@ -129,8 +129,21 @@ class Heap(Fiber):
         cell = Cell(0, self.scope.run, self.host.index, FORKED)
         self.deferred.append(lambda: cell.resolve(evaluate()))
         self.unsettled = True
-        self.catch_up(_MOST_DEFERRED)
+        self.catch_up(window)
         return cell
+
+    def is_private(self, box: list[Any]) -> bool:
+        """Whether nobody could see a loop's accumulator change late. If it is a cell, that was found before."""
+        kind = type(box[0])
+        if kind is list or kind is dict:
+            return getrefcount(box[0]) == SOLE
+        boundary = self.host.boundary
+        return kind is Cell or kind in boundary.atoms or (kind is ndarray and boundary.is_sole(box, 0))
+
+    @staticmethod
+    def with_item(container: Any, index: Any, value: Any) -> Any:
+        container[index] = value
+        return container
 
     def _shares_pending(self, value: Any) -> bool:
         """Whether any of it is yet to come. A list is marked, so that appending to it settles first."""

@@ -12,14 +12,13 @@ from sys import getrefcount
 from typing import TYPE_CHECKING, Any
 
 from control_flow import messages
-from control_flow.engine.records import HELD, PENDING, SHARE_FROM, Cell, Failure, Job, Lease
+from control_flow.engine.records import HELD, PENDING, SHARE_FROM, SOLE, Cell, Failure, Job, Lease
 from control_flow.engine.scope import Scope
 from control_flow.errors import Line
 
 if TYPE_CHECKING:
     from control_flow.engine.host import Host
 
-_SOLE = 2  # the reference count of a list's item that only the list holds
 _LIGHT = 256  # bytes of an argument that may ride along a chain
 _SCALARS = frozenset({type(None), bool, int, float})
 
@@ -229,7 +228,7 @@ def _next_in_chain(job: Job) -> tuple[Job, int] | None:
 
     It must use nothing else that its host keeps: coming the long way, it could be overtaken by the drop.
     """
-    if job.unpacks or len(job.outputs[0].followers) != 1 or getrefcount(job.outputs[0]) != _SOLE:
+    if job.unpacks or len(job.outputs[0].followers) != 1 or getrefcount(job.outputs[0]) != SOLE:
         return None
     cell = job.outputs[0]
     follower = cell.followers[0]

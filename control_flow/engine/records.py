@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 PENDING, HELD, HEAP, PACKED, FORKED = range(5)
 TURN = 0.01  # seconds that a run may keep the host before others, and a cancellation, get a look
+SOLE = 2  # the reference count of a list's item that only the list holds
 SHARE_FROM = 4096  # bytes from which a value is sent to a host once, not with each call
 
 

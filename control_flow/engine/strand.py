@@ -6,11 +6,12 @@ Generated kernels see it as `_rr`. A run has one strand, and one more for each p
 from __future__ import annotations
 
 import contextvars
+import operator
 from collections.abc import Callable, Generator, Iterable, Iterator
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from numpy import ndarray
+from numpy import ndarray, s_
 
 from control_flow import messages
 from control_flow.actors import END, OUTERMOST, EntranceActor, Frame, Step, apply
@@ -34,6 +35,8 @@ class Strand(Calling):
     LAZY = Cell
     UNBOUND = NameError
     UNREADABLE = UNREADABLE
+    operator = operator
+    index = s_
     RELEASED = frozenset({Cell, ndarray, list, tuple, dict})  # nothing can tell when one of these is let go
 
     def __init__(self, host: Host, scope: Scope) -> None:

@@ -249,12 +249,15 @@ class Expressions:
             self.emit(graph.Pack(expr, [name], items, type(expr)))
             return load(name)
         rest = self.value(expr)
-        if isinstance(rest, ast.Name | ast.Constant) or self.effects.of([rest]) > Effect.SLOW:
-            return rest
-        if any(isinstance(part, (ast.NamedExpr, *DEFERRED)) or self._may_consume(part) for part in subtrees(rest)):
+        if isinstance(rest, ast.Name | ast.Constant) or not self.may_defer(rest):
             return rest
         self.emit(graph.Defer(expr, name := self.temporary(), rest))
         return load(name)
+
+    def may_defer(self, expr: ast.expr) -> bool:
+        return self.effects.of([expr]) <= Effect.SLOW and not any(
+            isinstance(part, (ast.NamedExpr, *DEFERRED)) or self._may_consume(part) for part in subtrees(expr)
+        )
 
     def _may_consume(self, part: ast.AST) -> bool:
         """Whether this is a builtin that may advance an iterator that one of the function's variables holds."""

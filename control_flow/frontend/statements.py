@@ -7,6 +7,7 @@ import copy
 from collections.abc import Callable
 
 from control_flow import graph
+from control_flow.frontend.accumulation import defer_accumulation
 from control_flow.frontend.expressions import Expressions
 from control_flow.graph import Callee, Effect
 from control_flow.syntax import assign, load, needed, store
@@ -26,6 +27,7 @@ class Statements:
                 self.lift.region[-1].effect = Effect.LOCAL
         self.block(scope.tree.body)
         self.lift.emit(graph.Return(scope.tree.body[-1], [], [ast.Constant(None)]))
+        defer_accumulation(self.lift.region, self.lift.may_defer, scope.captured)
         return self.lift.region
 
     def block(self, statements: list[ast.stmt]) -> None:

@@ -8,7 +8,20 @@ from __future__ import annotations
 
 import ast
 
-from control_flow.graph import Append, Bind, Call, Effect, ForEach, Function, Node, Pack, Region, Statement, Unpack
+from control_flow.graph import (
+    Append,
+    Bind,
+    Call,
+    Defer,
+    Effect,
+    ForEach,
+    Function,
+    Node,
+    Pack,
+    Region,
+    Statement,
+    Unpack,
+)
 from control_flow.syntax import bound, inputs, needed, strict_source, subtrees
 
 _HIDDEN_STATE = "#"  # of iterators, and of objects whose methods only look like an array's
@@ -20,7 +33,7 @@ def overlap(function: Function) -> None:
 
 def _overlap(region: Region, known: dict[ast.AST, str], in_collecting_loop: bool) -> None:
     for node in region:
-        collects = isinstance(node, ForEach) and (node.is_map or any(isinstance(n, Append) for n in node.body))
+        collects = isinstance(node, ForEach) and (node.is_map or any(isinstance(n, Append | Defer) for n in node.body))
         for inner in node.regions:
             _overlap(inner, known, collects or (in_collecting_loop and not isinstance(node, ForEach)))
     region[:] = _calls_first(region, known)

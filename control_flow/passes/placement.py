@@ -47,6 +47,8 @@ def place_values(function: Function, may_be_local: Callable[[Call], bool]) -> Pl
         fetched = dict.fromkeys(part.id for part, read in uses if read is None and isinstance(part, ast.Name))
         if isinstance(node, Call) and node.eager:
             fetched |= dict.fromkeys(name for name in passed_on(node) if name in placement.lazy)
+        if isinstance(node, ForEach):
+            fetched |= dict.fromkeys(node.accumulators)
         placement.fetches[node] = list(fetched)
         placement.reads.update((part, read) for part, read in uses if read and read.variable not in fetched)
         placement.comes_home.update(fetched, passed_on(node) if isinstance(node, Call) and may_be_local(node) else ())

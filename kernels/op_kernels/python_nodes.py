@@ -62,6 +62,7 @@ def fill_expression(text: str, **holes: Any) -> ast.expr:
 
 _IF_BOUND = "try:\n BODY\nexcept _rr.UNBOUND:\n pass"
 _HOLD = "_rr_args = [X]; X = None; X = _rr.hold(_rr_args)"
+_IS_PRIVATE = "_rr_args = [X]; X = None; _rr_read = _rr.is_private(_rr_args); X = _rr_args.pop()"
 _PAUSE = "if _rr_clock.due: _rr.pause()"
 _PREPARE = {
     Effect.SLOW: "if _rr.unsettled: _rr.flush()",
@@ -157,8 +158,11 @@ class BlockWriter:
         names = [*fetched, *(name for name in own if name not in fetched)]
         signature = ast.arguments([], [ast.arg(name) for name in ("_rr", *names)], None, [], [], None, [])
         values, count = ast.List([*map(load, names)], ast.Load()), ast.Constant(len(fetched))
-        later = fill("T = _rr.defer(F, X, N)", T=node.target, F=ast.Lambda(signature, source), X=values, N=count)
+        function, window = ast.Lambda(signature, source), ast.Constant(node.window)
+        later = fill("T = _rr.defer(F, X, N, W)", T=node.target, F=function, X=values, N=count, W=window)
         at_once = self._prepare(node) + fill("T = X", T=node.target, X=source)
+        if isinstance(node, graph.Update):
+            later = [*fill(_IS_PRIVATE, X=node.target), ast.If(load("_rr_read"), later, at_once)]
         # A variable that the expression does not get to may be unbound.
         bound = fill("try:\n X\nexcept _rr.UNBOUND:\n BODY", X=values, BODY=at_once)
         bound[0].orelse = later  # type: ignore[attr-defined]
