@@ -1,4 +1,4 @@
-"""One thread for slow builds, so that no run waits for a compiler."""
+"""One thread for slow work that only makes kernels faster, so that no run waits for it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def submit(job: Callable[..., None], *arguments: object) -> None:
 
 
 def wait() -> None:
-    """Returns once every build that this process has begun is over."""
+    """Returns once every job that this process has begun is over."""
     _builder.submit(int).result()
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from op_kernels.backend import Target
+from op_kernels.backends.huge_pages import in_huge_pages
 from op_kernels.descriptor import Descriptor
 from op_kernels.identity import Array
 from op_kernels.to_onnx import to_onnx
@@ -82,7 +83,8 @@ def _with_external_weights(descriptor: Descriptor, constants: Sequence[Array], o
         if array.nbytes >= _EXTERNAL_FROM_BYTES and array.dtype.kind in "biuf" and array.dtype.isbuiltin != 2
     }
     options.add_external_initializers(list(weights), list(weights.values()))
-    session = _session(to_onnx(descriptor, constants, frozenset(weights)).SerializeToString(), options, target)
+    with in_huge_pages():
+        session = _session(to_onnx(descriptor, constants, frozenset(weights)).SerializeToString(), options, target)
     session.weights = weights  # it may go on reading them
     return session
 
