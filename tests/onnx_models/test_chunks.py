@@ -118,7 +118,7 @@ def test_nested_loops_are_compiled_together_and_stay_cancellable(compiled):
         runtime.run(rows, [1] * 5, at)
         background.wait()
         endless = runtime.submit(rows, [1, 1, 2**62, 1, 1], at)
-        assert_same(runtime.run(rows, [1] * 5, at), oracle(NEST, rows, i64([1] * 5), at))
+        assert_same(runtime.submit(rows, [1] * 5, at).result(), oracle(NEST, rows, i64([1] * 5), at))
         assert endless.cancel()
 
 
