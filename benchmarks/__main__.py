@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import fnmatch
-import time
 import traceback
 from collections.abc import Sequence
+from functools import partial
 
 import click
 
 from benchmarks import calls, decoding, loops, memory, report, routing, scalars, scaling, solver, starting, stored
+from benchmarks.peers import NEVER_IDLE
 from benchmarks.rows import Row
-from benchmarks.timing import Figures, Timer
+from benchmarks.timing import Figures, Timer, in_turns
 from ray_runtime.launchers import ray_cluster
 
 
@@ -66,21 +67,22 @@ def choose(rows: list[Row], patterns: Sequence[str], only: Sequence[str]) -> lis
 
 def measure(row: Row, timer: Timer, only: Sequence[str]) -> dict[str, Figures] | None:
     """None if any system fails or gives a wrong result. The other rows still run."""
+    systems = {name: partial(measure_system, row, name, timer) for name in row.systems if not only or name in only}
     try:
-        return {name: measure_system(row, name, timer) for name in row.systems if not only or name in only}
+        figures = in_turns({name: system for name, system in systems.items() if name not in NEVER_IDLE})
+        return {name: figures.get(name) or system() for name, system in systems.items()}
     except Exception:
         traceback.print_exc()
         return None
 
 
 def measure_system(row: Row, name: str, timer: Timer) -> Figures:
-    start = time.perf_counter()
     figures = row.systems[name](timer)
     shown = ", ".join(
         f"{key} {report.duration(value) if key in ('median', 'p99') else report.number(value)}"
         for key, value in figures.items()
     )
-    click.echo(f"{row.key:18}{name:22}{shown}  (took {time.perf_counter() - start:.1f} s)", err=True)
+    click.echo(f"{row.key:18}{name:22}{shown}", err=True)
     return figures
 
 

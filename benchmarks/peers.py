@@ -1,4 +1,4 @@
-"""Starts and ends what the peers run on, so that only one system has actors at a time."""
+"""Starts and ends what the peers run on."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from ray.dag import InputNode
 
 DRIVER, ASYNCIO, GRAPH, SERVE = "driver loop", "asyncio driver", "Compiled Graph", "Ray Serve"
 DIRECT, PLAIN = "direct call", "plain Python"  # with the ops' checks and copies, and with no decorators at all
+DASK, TASKS = "Dask actors", "nested tasks"
+NEVER_IDLE = {GRAPH, SERVE, DASK, TASKS}  # they poll, or start processes, so nothing is timed while they exist
 
 
 @ray.remote(num_cpus=0)

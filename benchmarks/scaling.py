@@ -71,6 +71,7 @@ def rows() -> Iterator[Row]:
         (depth, 5000, "levels of recursion", "a level"),
     ]:
         title = f"{10 * usual:,} {what}: {unit}"
-        yield Row(f"scale-{measure.__name__}", title, partial(tenfold, measure, usual), limits=[LINEAR])
+        limits = [LINEAR, *[Limit("messages", "messages an op", 1)] * (measure is places)]
+        yield Row(f"scale-{measure.__name__}", title, partial(tenfold, measure, usual), limits=limits)
     title = "Compiling 5,000 statements and running them once: a statement"
     yield Row("scale-compiling", title, partial(tenfold, compiling, 500), limits=[LINEAR], modes=["inline"])

@@ -13,7 +13,7 @@ from ray.dag import MultiOutputNode
 import ray_runtime as rr
 import solve
 from benchmarks import peers
-from benchmarks.peers import GRAPH
+from benchmarks.peers import DASK, GRAPH
 from benchmarks.rows import Peer, Row
 from benchmarks.timing import Figures, Timer, Work
 
@@ -78,5 +78,5 @@ def dask_actors(timer: Timer) -> Figures:
 
 
 def rows() -> Iterator[Row]:
-    against = [Peer(GRAPH, graph, 3), Peer("Dask actors", dask_actors, 3)]
+    against = [Peer(GRAPH, graph, 3), Peer(DASK, dask_actors, 3)]
     yield Row("solver", f"Conjugate gradients over {SHARDS} small shards: an iteration", ours, against)

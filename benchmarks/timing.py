@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import psutil
+from greenlet import getcurrent, greenlet
 
 import ray_runtime as rr
 
 Figures = dict[str, float]
 _BUSY_PERCENT = 25
 _SETTLE_SECONDS = 2
+_TURNS = 20
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,17 @@ class Timer:
     def sample(self, run: Callable[[], Any], work: Work) -> Figures:
         """Seconds a unit. The first run and the wait for start-up to die down are not counted."""
         _time_once(run, work)
+        _next_system()
         self._settle()
         samples: list[float] = []
-        deadline = time.perf_counter() + self.seconds
-        while not samples or time.perf_counter() < deadline + self._grace(len(samples)):
-            samples.append(_time_once(run, work))
+        spent = 0.0
+        for turn in range(1, _TURNS + 1):
+            _next_system()
+            began = time.perf_counter() - spent
+            while not samples or spent < (self.seconds + self._grace(len(samples))) * turn / _TURNS:
+                samples.append(_time_once(run, work))
+                spent = time.perf_counter() - began
+        _next_system()  # nobody shuts down while another is being timed
         return summary(samples)
 
     def sample_runtime(self, runtime: rr.Runtime, run: Callable[[rr.Runtime], Any], work: Work) -> Figures:
@@ -59,6 +68,27 @@ class Timer:
         deadline = time.perf_counter() + _SETTLE_SECONDS
         while not self.quick and psutil.cpu_percent(0.1) > _BUSY_PERCENT and time.perf_counter() < deadline:
             pass
+
+
+def in_turns(systems: Mapping[str, Callable[[], Figures]]) -> dict[str, Figures]:
+    """Has the systems take their samples in turn, so that a change in the machine's speed falls on all alike."""
+    waiting = deque((name, greenlet(measure)) for name, measure in systems.items())
+    figures = {}
+    try:
+        while waiting:
+            name, system = waiting.popleft()
+            figures[name] = system.switch()
+            if not system.dead:
+                waiting.append((name, system))
+    finally:
+        for _, system in waiting:
+            system.throw()
+    return figures
+
+
+def _next_system() -> None:
+    if (scheduler := getcurrent().parent) is not None:
+        scheduler.switch()
 
 
 def summary(samples: Sequence[float]) -> Figures:

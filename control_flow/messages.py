@@ -38,8 +38,8 @@ class Tensor(_Wire, tag=2):
     buffer: Any  # an Arrow buffer, which travels beside the message
 
 
-class Flat(_Wire, tag=3):
-    is_tuple: bool
+class Tree(_Wire, tag=3):
+    form: int | bytes  # of the container
     items: list[Packed]
 
 
@@ -52,7 +52,7 @@ class Failed(_Wire, tag=5):
     error: Pickled
 
 
-Packed = bool | int | float | str | Slot | SmallTensor | Tensor | Flat | Pickled | Failed | None
+Packed = bool | int | float | str | Slot | SmallTensor | Tensor | Tree | Pickled | Failed | None
 
 
 class Context(_Wire):

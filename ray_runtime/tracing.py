@@ -168,7 +168,7 @@ def _mail(peer: int, batch: list[Any]) -> Mail:
 
 def _tensor_bytes(part: Any) -> int:
     match part:
-        case messages.Call(args=parts) | messages.Done(values=parts) | messages.Flat(items=parts) | list(parts):
+        case messages.Call(args=parts) | messages.Done(values=parts) | messages.Tree(items=parts) | list(parts):
             return sum(map(_tensor_bytes, parts))
         case messages.Value(value=value) | messages.Item(value=value):
             return _tensor_bytes(value)

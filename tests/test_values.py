@@ -32,6 +32,14 @@ class Frozen:
     x: np.ndarray
 
 
+@dataclasses.dataclass
+class Forgetful:
+    x: int
+
+    def __reduce__(self):
+        return Forgetful, (7,)
+
+
 class Opaque:
     def __init__(self):
         self.data = np.zeros(5000)
@@ -61,6 +69,12 @@ VALUES = [
         collections.OrderedDict(z=np.ones(5000)),
     ],
     *[Point(np.arange(2), "p"), State([np.ones(2), np.ones(9000)], 3), Frozen(np.ones(2))],
+    *[{1: "é", (2, "k"): {"deep": [State([]), Point(np.int32(1), "p")]}, None: 2**70}, [[0] * 40] * 40, Forgetful(7)],
+    *[
+        (np.int16(1), np.longdouble(2), np.uint8(3), np.complex64(4), np.timedelta64(5, "s")),
+        {},
+        ["\ud800", range(2)],
+    ],
 ]
 
 

@@ -9,7 +9,7 @@ from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from control_flow import messages
-from control_flow.actors import MAX_DEPTH, Frame, apply, too_deep
+from control_flow.actors import MAX_DEPTH, apply, too_deep
 from control_flow.engine.heap import Heap
 from control_flow.engine.records import HELD, PENDING, Cell, Failure, Job, Route
 from control_flow.errors import Line, record
@@ -20,9 +20,6 @@ OVERLAPPING_HOPS = 6  # deeper than this, calls of programs at other places go o
 
 
 class Calling(Heap):
-    frames: list[Frame]
-    depth: int
-
     def issue(
         self, callee: Any, args: list[Any], keywords: tuple[str, ...], line: Line, parts: int | None, group: Any
     ) -> Any:

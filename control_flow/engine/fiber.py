@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from greenlet import greenlet
 
+from control_flow.actors import Frame
 from control_flow.engine.records import Abort
 from control_flow.engine.scope import Scope
 
@@ -25,6 +27,8 @@ class Fiber:
         self.clock = host.clock
         self.greenlet: greenlet | None = None
         self.task: Callable[[], None] | None = None
+        self.frames: list[Frame] = []
+        self.depth = scope.context.depth  # the frames of its callers, on other strands
         self.is_fork = False
         self.forks = 0  # its own, unfinished
         self.unsettled = False  # something must be done before the heap may change
@@ -35,10 +39,18 @@ class Fiber:
         self._extra_turns = _EXTRA_TURNS
         self._aborts = 0
 
+    @abstractmethod
+    def run(self) -> None:
+        """Does its task, on a greenlet that the host lends it."""
+
+    @abstractmethod
+    def give_up(self) -> None:
+        """Ends its run without unwinding, and never returns."""
+
     def wake(self) -> None:
         if self._parked:
             self._parked = False
-            self.host.runnable.append(self)  # type: ignore[arg-type]
+            self.host.runnable.append(self)
 
     def park(self) -> None:
         """Returns when woken, which may be for nothing."""
@@ -61,9 +73,6 @@ class Fiber:
             self.give_up()
         raise Abort
 
-    def give_up(self) -> None:
-        raise NotImplementedError
-
     def pause(self) -> None:
         """Lets other runs, and a cancellation, have their turn."""
         self.clock.due = False
@@ -73,19 +82,19 @@ class Fiber:
         self.step_aside()
 
     def step_aside(self) -> None:
-        self.host.paused.append(self)  # type: ignore[arg-type]
+        self.host.paused.append(self)
         self.host.hub.switch()
         if self.scope.aborted:
             self.abort()
 
     def wait_for_calls(self, level: int) -> None:
         scope = self.scope
-        scope.waiters[self] = level  # type: ignore[index]
+        scope.waiters[self] = level
         try:
             while scope.outstanding > level:
                 self.wait()
         finally:
-            del scope.waiters[self]  # type: ignore[arg-type]
+            del scope.waiters[self]
 
     def catch_up(self, down_to: int = 0) -> None:
         """Evaluates deferred expressions, oldest first."""

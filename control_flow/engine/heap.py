@@ -90,7 +90,7 @@ class Heap(Fiber):
 
     def pack(self, items: Any) -> Cell:
         cell = Cell(0, self.scope.run, self.host.index, PACKED, items)
-        cell.depth = 0
+        cell.depth, cell.is_shared = 0, False
         for item in items:
             self._nest(cell, item)
         return cell
@@ -107,7 +107,7 @@ class Heap(Fiber):
     def append(self, receiver: Any, item: Any) -> None:
         if receiver.__class__ is Cell and receiver.state == PACKED and receiver.value.__class__ is list:
             self._nest(receiver, item)
-            if receiver.state == PACKED and not receiver.sent:
+            if receiver.state == PACKED and not receiver.is_shared:
                 receiver.value.append(item)
                 return
         self.want(item)
@@ -150,7 +150,7 @@ class Heap(Fiber):
         if value.__class__ is not Cell:
             return False
         if value.state == PACKED:
-            value.sent = True
+            value.is_shared = True
             return any([self._shares_pending(item) for item in value.value])
         return self._shares_pending(value.value) if value.state == HEAP else bool(value.state != HELD)
 

@@ -16,6 +16,7 @@ from greenlet import getcurrent, greenlet
 from control_flow import messages
 from control_flow.actors import Actor, EntranceActor, ExitActor, SwitchActor
 from control_flow.engine.executor import Executor
+from control_flow.engine.fiber import Fiber
 from control_flow.engine.issuer import Issuer
 from control_flow.engine.reading import BUILTIN_KERNELS
 from control_flow.engine.records import Boundary, Clock, Job, Port, Route
@@ -47,8 +48,8 @@ class Host:
         self.scopes: set[Scope] = set()
         self.streams: dict[int, Scope] = {}
         self.visiting: dict[int, Strand] = {}  # strands whose token is on another host
-        self.runnable: deque[Strand] = deque()
-        self.paused: deque[Strand] = deque()
+        self.runnable: deque[Fiber] = deque()
+        self.paused: deque[Fiber] = deque()
         self.running: int | None = None
         self.runs_with_mail: set[int] = set()
         self.hub = getcurrent()
@@ -56,7 +57,7 @@ class Host:
         self._drops: dict[int, list[Message]] = {}
         self._ended = messages.Ended(0, frozenset())
         self._idle: list[greenlet] = []
-        self._starting: list[Strand] = []
+        self._starting: list[Fiber] = []
         self._handlers: dict[type, Callable[[int, Any], object]] = {
             messages.Call: self.executor.on_call,
             messages.Value: self.executor.on_value,
@@ -146,7 +147,7 @@ class Host:
         issued = len(self.issuer.unsent) + len(self.issuer.awaited)
         return frames + issued + len(self.executor.slots) + len(self.executor.ready)
 
-    def resume(self, strand: Strand) -> None:
+    def resume(self, strand: Fiber) -> None:
         self.running = strand.scope.run
         if strand.greenlet is None:
             strand.greenlet = self._idle.pop() if self._idle else greenlet(self._run_strands, self.hub)

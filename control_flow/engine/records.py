@@ -28,11 +28,12 @@ class Cell:
     """
 
     __slots__ = (
-        *("coming", "depth", "dropped", "followers", "holders", "id", "lease", "run", "sent", "source", "state"),
-        *("value", "waiters"),
+        *("coming", "depth", "dropped", "followers", "holders", "id", "is_shared", "lease", "run", "sent", "source"),
+        *("state", "value", "waiters"),
     )
 
     depth: int  # of a PACKED cell's nesting
+    is_shared: bool  # a deferred expression holds this PACKED cell
     lease: Lease | None
     dropped: bool  # a slot leaves its table once it is both dropped and filled
 
@@ -46,8 +47,7 @@ class Cell:
         self.holders: Any = ()  # the other hosts that keep its value, or will
         self.followers: tuple[Job, ...] = ()  # calls that need it, and leave when its own call does
         self.coming = False  # it will be filled here
-        # Its call has left, so a new arrow needs a message. Of a PACKED cell: a deferred expression holds it.
-        self.sent = False
+        self.sent = False  # its call has left, so a new arrow needs a message
 
     def resolve(self, value: Any) -> None:
         """Gives a FORKED cell its value, which is on the heap already, and wakes the strands that wait for it."""

@@ -9,7 +9,7 @@ from control_flow.errors import Line
 from control_flow.messages import Context
 
 if TYPE_CHECKING:
-    from control_flow.engine.strand import Strand
+    from control_flow.engine.fiber import Fiber
 
 STREAM_WINDOW = 8  # items that a generator may yield ahead of its consumer
 
@@ -28,8 +28,8 @@ class Scope:
         self.aborted = False
         self.cancelled = False
         self.failure: tuple[int, BaseException, list[Line]] | None = None
-        self.strands: set[Strand] = set()
-        self.waiters: dict[Strand, int] = {}  # each until no more than this many calls are outstanding
+        self.strands: set[Fiber] = set()
+        self.waiters: dict[Fiber, int] = {}  # each until no more than this many calls are outstanding
         self.holders: dict[int, list[int]] = {}  # for each of its cells whose value other hosts keep
         self.constants: dict[int, Cell] = {}
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from numpy import ndarray, s_
 
 from control_flow import messages
-from control_flow.actors import END, OUTERMOST, EntranceActor, Frame, Step, apply
+from control_flow.actors import END, OUTERMOST, EntranceActor, Step, apply
 from control_flow.engine.calling import Calling
 from control_flow.engine.reading import UNREADABLE
 from control_flow.engine.records import FORKED, PACKED, Abort, Cell, Failure, Job
@@ -41,8 +41,6 @@ class Strand(Calling):
 
     def __init__(self, host: Host, scope: Scope) -> None:
         super().__init__(host, scope)
-        self.frames: list[Frame] = []
-        self.depth = scope.context.depth
         self.call: Any = None  # what a kernel hands to a gather, and a gather to an entrance
         self.result: Any = None
         self.returned: Step | None = None

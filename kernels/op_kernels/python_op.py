@@ -60,12 +60,12 @@ class PythonOp:
             if isinstance(result, Exception):
                 raise result
             return result
-        watches = self._admit(args, keywords, on_heap)
+        watches = None if ATOMS.issuperset(map(type, args)) else self._admit(args, keywords, on_heap)
         box = [self._invoke(args, keywords)]
         if watches:
             self._check(watches)
         args.clear()
-        return take(box, 0)
+        return box[0] if type(box[0]) in ATOMS else take(box, 0)
 
     def call_many(self, calls: list[Arguments]) -> list[Any]:
         """One result or exception for each call. If the batch raises, each call is tried alone."""

@@ -11,15 +11,15 @@ import zlib
 from collections import deque
 from collections.abc import Callable
 from functools import lru_cache
+from operator import is_
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
 Watch = list[Callable[[], bool]]  # each says whether a lent value is unchanged
-ATOMS = frozenset(
-    {type(None), bool, int, float, complex, str, bytes, range, np.bool_, np.int64, np.float32, np.float64}
-)
+_NUMPY_NUMBERS = {np.dtype(code).type for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]}
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, *_NUMPY_NUMBERS})
 Item = Callable[[Any, Any], Any]
 
 
@@ -39,7 +39,7 @@ class Kind:
 class _Container(Kind):
     def guard(self, value: Any, watch: Watch) -> None:
         before = self.parts(value)
-        watch.append(lambda: list(map(id, self.parts(value))) == list(map(id, before)))
+        watch.append(lambda: len(after := self.parts(value)) == len(before) and all(map(is_, after, before)))
 
 
 class _Sequence(_Container):
@@ -55,8 +55,15 @@ class _Sequence(_Container):
         return list(value)
 
 
+class _Tuple(_Sequence):
+    def guard(self, value: Any, watch: Watch) -> None:
+        pass
+
+
 class _Mapping(_Container):
     def rebuild(self, value: Any, item: Item) -> Any:
+        if type(value) is dict:
+            return {key: item(value, key) for key in value}
         items = [(key, item(value, key)) for key in value]
         rebuilt = copy.copy(value)
         for key, part in items:
@@ -130,9 +137,9 @@ def _classify(kind: type) -> Kind:
     if kind is list:
         return _Sequence(lambda _, items: items)
     if kind is tuple:
-        return _Sequence(lambda _, items: tuple(items))
+        return _Tuple(lambda _, items: tuple(items))
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
-        return _Sequence(lambda _, items: tuple.__new__(kind, items))
+        return _Tuple(lambda _, items: tuple.__new__(kind, items))
     if issubclass(kind, list | deque):
         return _Sequence(_refill)
     if issubclass(kind, dict):
@@ -192,7 +199,7 @@ def rebuild(shape: Kind, value: Any, item: Item) -> Any:
 
 def by_reference(value: Any) -> bool:
     """Whether `value` holds an object that no copy protects."""
-    return type(value) is not ndarray and any(kind_of(type(part)) is BY_REFERENCE for part in everything_in(value))
+    return type(value) is not ndarray and BY_REFERENCE in map(kind_of, {*map(type, everything_in(value))})
 
 
 def fingerprint(value: Any, running: int = 0) -> int:

@@ -1,4 +1,4 @@
-"""Values as they travel. A tensor is a header and its bytes in C order; other values are pickled.
+"""Values as they travel. A tensor is a header and its bytes in C order; what is no tree of them is pickled.
 
 A small tensor's bytes go inside the message. A larger one is an Arrow buffer over the array's own memory,
 which goes beside the message, on the link or through the object store.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,16 +17,18 @@ from numpy import generic, ndarray
 
 from control_flow.engine.records import Failure
 from control_flow.errors import RemoteError
-from control_flow.messages import DRIVER, Failed, Flat, Packed, Pickled, SmallTensor, Tensor
-from op_kernels.value_kinds import by_reference
+from control_flow.messages import DRIVER, Failed, Packed, Pickled, SmallTensor, Tensor, Tree
+from op_kernels.value_kinds import ATOMS, by_reference
 from ray_runtime import pickling
 from ray_runtime.pickling import Pickler, Purpose
+from ray_runtime.transport import trees
 
 IN_MESSAGE_LIMIT = 16 * 1024
 _AS_THEY_ARE = frozenset({type(None), bool, float})
-_FLAT_ITEMS = frozenset({type(None), bool, int, float, str, ndarray, np.bool_, np.int64, np.float32, np.float64})
-_MOST_FLAT_ITEMS = 64
+_ARE_THEMSELVES = _AS_THEY_ARE | {int, str}  # once packed
+_SCALAR_NAMES = {kind: np.dtype(kind).str for kind in ATOMS if issubclass(kind, generic)}
 _MOST_CAUSES = 8
+_SURROGATE = re.compile("[\ud800-\udfff]")  # which UTF-8 cannot hold
 
 
 class Codec:
@@ -57,16 +60,15 @@ class Codec:
         elif (
             kind in _AS_THEY_ARE
             or (kind is int and -(2**63) <= value < 2**63)
-            or (kind is str and len(value) < IN_MESSAGE_LIMIT and value.isascii())
+            or (kind is str and len(value) < IN_MESSAGE_LIMIT and (value.isascii() or not _SURROGATE.search(value)))
         ):
             return value  # type: ignore[no-any-return]
         elif kind is Failure:
             return self._failed(value.error)
-        elif kind is tuple or kind is list:
-            if len(value) <= _MOST_FLAT_ITEMS and _FLAT_ITEMS.issuperset(map(type, value)):
-                return Flat(kind is tuple, [self.pack_or_raise(item, to, met) for item in value])
-        elif isinstance(value, np.number | np.bool_) and (dtype := _name_of(value.dtype)):
-            return SmallTensor(dtype, None, value.tobytes())
+        elif kind in _SCALAR_NAMES:
+            return SmallTensor(_SCALAR_NAMES[kind], None, value.tobytes())
+        elif trees.is_tree(value):
+            return self._tree(value, to, met)
         return self._pickled(value, to, met)
 
     def unpack(self, packed: Any) -> Any:
@@ -78,18 +80,27 @@ class Codec:
             return ndarray(packed.shape, _dtype(packed.dtype), packed.data)
         if kind is Tensor:
             return ndarray(packed.shape, _dtype(packed.dtype), packed.buffer)
-        if kind is Flat:
-            items = [self.unpack(item) for item in packed.items]
-            return tuple(items) if packed.is_tuple else items
-        if kind is Pickled:
+        if kind is Tree or kind is Pickled:
             try:
-                return pickling.loads(packed.buffers, packed.writable)
+                return self._grown(packed) if kind is Tree else pickling.loads(packed.buffers, packed.writable)
             except Exception as error:
                 return Failure(error.with_traceback(None))
         if kind is Failed:
             chain = self.unpack(packed.error)
             return chain if type(chain) is Failure else Failure(_relinked(chain))
         return packed
+
+    def _tree(self, container: Any, to: int, met: list[Any] | None) -> Tree:
+        form, pack = trees.form_of(container.__class__), self.pack_or_raise
+        assert form is not None
+        items = trees.items_of(container)
+        return Tree(form, [pack(i, to, met) if type(i) in trees.LEAVES else self._tree(i, to, met) for i in items])
+
+    def _grown(self, tree: Tree) -> Any:
+        items = [item if type(item) in _ARE_THEMSELVES else self.unpack(item) for item in tree.items]
+        if Failure in map(type, items):
+            raise next(item.error for item in items if type(item) is Failure)
+        return trees.assemble(tree.form, items)
 
     def _pickled(self, value: Any, to: int, met: list[Any] | None) -> Pickled:
         pickler = Pickler(Purpose.VALUE)
