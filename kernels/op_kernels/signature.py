@@ -35,14 +35,19 @@ class Input:
 
     def accept(self, value: Any, containers: tuple[str, ...]) -> Any:
         if not containers:
-            tensor = value if type(value) is np.ndarray and value.dtype == self.dtype else self._convert(value)
+            tensor = self._tensor(value)
             # onnxruntime does not hold the items of a sequence to a shape either, and exporters rely on that.
             return tensor if self.type.containers else self._check_shape(tensor)
         if containers[0] == "optional":
             return self.accept(value, containers[1:])
         if not isinstance(value, list | tuple if containers[0] == "sequence" else dict):
             raise TypeError(f"input {self.name!r} must be a {self.type}, not {type(value).__name__}")
-        return value if isinstance(value, dict) else [self.accept(item, containers[1:]) for item in value]
+        if isinstance(value, dict):
+            return value
+        return [self.accept(item, containers[1:]) for item in value] if containers[1:] else [*map(self._tensor, value)]
+
+    def _tensor(self, value: Any) -> Array:
+        return value if type(value) is np.ndarray and value.dtype == self.dtype else self._convert(value)
 
     def _convert(self, value: Any) -> Array:
         """Python's numbers and lists have no dtype, so they take the input's. Arrays are never cast silently."""

@@ -5,7 +5,7 @@ just the iterations before the one that it declined.
 """
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,8 @@ class _Arena:
 
     def _sequence(self, dtype: Any, address: int, length: list[int]) -> list[Array]:
         rows = self._tensor(np.int64, address, [*length, ROW_CELLS]).tolist() if length[0] else []
-        return [self._tensor(dtype, row[0], row[2 : 2 + row[1]]) for row in rows]
+        memory, start = self.memory, self.address
+        return [np.ndarray(row[2 : 2 + row[1]], dtype, memory, row[0] - start).copy() for row in rows]
 
 
 class _Compiled:
@@ -124,10 +125,11 @@ class _Compiled:
 
 
 def _flattened(items: Sequence[Array], expected: Input) -> tuple[Array, Array]:
-    if not {(item.dtype, item.ndim) for item in items} <= {(expected.dtype, expected.rank)}:
+    shapes = [item.shape for item in items]
+    elements = np.concatenate(items, axis=None) if items else np.empty(0, expected.dtype)
+    if elements.dtype != expected.dtype or not set(map(len, shapes)) <= {expected.rank}:
         raise Declined(_OTHER_TYPES)
-    shapes = np.array([item.shape for item in items], np.int64).reshape(len(items), expected.rank)
-    return np.concatenate(items or [np.empty(0, expected.dtype)], axis=None), shapes
+    return elements, np.fromiter(chain.from_iterable(shapes), np.int64).reshape(len(items), expected.rank)
 
 
 def _aligned(size: int) -> Array:
