@@ -10,6 +10,7 @@ from ray_runtime.decorators import op, program
 
 if TYPE_CHECKING:
     from ray_runtime.explain_plan import explain
+    from ray_runtime.launchers.base import Unschedulable
     from ray_runtime.onnx_model import load_onnx, register_backend
     from ray_runtime.runtime import Runtime
 
@@ -18,6 +19,7 @@ __all__ = [
     "CompileError",
     "RemoteError",
     "Runtime",
+    "Unschedulable",
     "explain",
     "load_onnx",
     "op",
@@ -28,6 +30,7 @@ __all__ = [
 # Actors import this package too, and start faster without the compiler.
 _ON_DEMAND = {
     "Runtime": "runtime",
+    "Unschedulable": "launchers.base",
     "explain": "explain_plan",
     "load_onnx": "onnx_model",
     "register_backend": "onnx_model",

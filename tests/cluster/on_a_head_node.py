@@ -15,7 +15,6 @@ import ray_runtime as rr
 from cluster import programs
 from cluster.programs import call_at_b, grow, links_at_b
 from cluster.support import RAY, free_port, head_node, is_alive, wait_until
-from ray_runtime.launchers.base import Unschedulable
 
 JOB = Path(__file__).parent / "job"
 ENTRYPOINTS = {
@@ -86,7 +85,7 @@ def test_a_driver_finds_the_cluster_and_knows_that_it_cannot_grow(head, through,
         assert links_at_b(rt) == ["unix"]
         pids += [actor.pid for actor in rt.actors]
     wait_until(lambda: not any(map(is_alive, pids)))
-    with pytest.raises(Unschedulable, match="needs GPU=100, and no node has that"):
+    with pytest.raises(rr.Unschedulable, match="needs GPU=100, and no node has that"):
         rr.Runtime(grow, places={"b": {"num_gpus": 100}}, start_timeout=20)
     assert "Waiting" not in caplog.text
 

@@ -10,7 +10,6 @@ import ray_runtime as rr
 from cluster import programs
 from cluster.programs import call_at_b, grow, links_at_b, nodes_of
 from cluster.support import free_port, head_node
-from ray_runtime.launchers.base import Unschedulable
 
 WORKER = {"CPU": 1, "extra": 1, "object_store_memory": 200_000_000}
 LIKE_RAY_UP = {
@@ -59,7 +58,7 @@ def cluster(tmp_path_factory):
 
 
 def test_a_request_waits_visibly_until_the_start_timeout(caplog):
-    with pytest.raises(Unschedulable, match=r"needs tpu=1.*Gave up after 1 s \(start_timeout\)"):
+    with pytest.raises(rr.Unschedulable, match=r"needs tpu=1.*Gave up after 1 s \(start_timeout\)"):
         rr.Runtime(grow, places={"b": {"resources": {"tpu": 1}}}, start_timeout=1)
     assert 'Waiting up to 1 s for the autoscaler: place "b" needs tpu=1' in caplog.text
 

@@ -14,7 +14,6 @@ import ray_runtime as rr
 from cluster import programs
 from cluster.programs import add_one, call_at_b, double, grow, links_at_b, nodes_of
 from cluster.support import wait_until
-from ray_runtime.launchers.base import Unschedulable
 
 APART = {"a": {"resources": {"east": 1}}, "b": {"resources": {"west": 1}}}
 NOTICE_DEATHS_SOON = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 200}
@@ -141,7 +140,7 @@ def test_code_and_weights_arrive_though_no_node_can_import_them(tmp_path, monkey
     ],
 )
 def test_a_request_that_no_node_can_meet_fails_without_waiting(places, text, caplog):
-    with pytest.raises(Unschedulable, match=text):
+    with pytest.raises(rr.Unschedulable, match=text):
         rr.Runtime(grow, places=places)
     assert "Waiting" not in caplog.text
 
@@ -149,7 +148,7 @@ def test_a_request_that_no_node_can_meet_fails_without_waiting(places, text, cap
 def test_resources_that_stay_in_use_are_named():
     taken = ray.util.placement_group([{"east": 4}])
     ray.get(taken.ready())
-    with pytest.raises(Unschedulable, match=r"no room for .* east=1"):
+    with pytest.raises(rr.Unschedulable, match=r"no room for .* east=1"):
         rr.Runtime(double, places={"a": APART["a"]}, start_timeout=0.5)
     ray.util.remove_placement_group(taken)
 
