@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 from control_flow.specs import Definition
-from ray_runtime.pickling import Pickler, Purpose
+from ray_runtime.pickling import Pickler, Purpose, without_arguments
 from ray_runtime.pipeline import Addition
 from ray_runtime.plan import HostPlan, Plan
 from ray_runtime.shipment import Methods, Shipment
@@ -31,10 +30,7 @@ def pack(plan: Plan, survey: Survey, host: HostPlan, addition: Addition) -> Ship
     for op in addition.ops:
         methods.setdefault(op.definition, []).append((plan.routes[op.key].index, op.method, op.contract))
     if methods:
-        bare = [
-            (dataclasses.replace(d, constructor=d.constructor and ((), {}), describe=None), m)
-            for d, m in methods.items()
-        ]
+        bare = [(without_arguments(definition), its_methods) for definition, its_methods in methods.items()]
         shipment.ops = dumps(Purpose.OP, bare, "` or `".join(definition.name for definition in methods))
     for definition in methods:
         if definition.constructor is not None:

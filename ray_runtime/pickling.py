@@ -10,27 +10,27 @@ import contextlib
 import dataclasses
 import functools
 import io
+import operator
 import pickle
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from enum import Enum, EnumType
+from enum import Enum
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from control_flow.specs import Definition, ProgramSpec, new_uid
-from ray_runtime import reducers, stand_ins
+from control_flow.specs import Definition, OpSpec, ProgramSpec, new_uid
+from ray_runtime import class_copies, reducers, stand_ins
 from ray_runtime.decorators import Instance, Op, function_op, is_method
 from ray_runtime.users_code import is_users_module
 
 _CARRIED_OP_LIMIT = 256 * 1024  # bytes of a function op that its stand-in carries
-_MODULE_FACTS = ("__file__", "__version__")
+_MODULE_FACTS = ("__name__", "__package__", "__path__", "__file__")
 _registry_lock = threading.RLock()
-_complete_classes: weakref.WeakSet[type] = weakref.WeakSet()
 _class_pickles: weakref.WeakKeyDictionary[type, tuple[str, bytes]] = weakref.WeakKeyDictionary()
 _classes_by_token: dict[str, type] = {}
 _carried: weakref.WeakKeyDictionary[Definition, bytes | None] = weakref.WeakKeyDictionary()
@@ -41,6 +41,16 @@ class Purpose(Enum):
     PROGRAM = "code that calls ops on their actors"
     OP = "code in which calling a function op is a plain call"
     SURVEY = "only to see what is met"
+
+
+class _Call:
+    """Is unpickled as the result of a call."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self._reduced = function, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -54,11 +64,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.purpose = purpose
         self.chosen = chosen
         self.place = place
-        self.ops: dict[str, Op] = {}
+        self.ops: dict[str, OpSpec] = {}
         self.programs: dict[str, ProgramSpec] = {}
         self.functions: list[FunctionType] = []
         self.names: set[str] = set()  # that the pickled code mentions
         self._left_out: set[str] = set()  # attributes of users' modules
+        self._empty_modules: dict[int, _Call] = {}  # by the id of the globals
 
     def dumps(self, value: Any) -> list[Any]:
         """The pickle, then its arrays' buffers."""
@@ -82,9 +93,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._handle(obj)
         if kind is ModuleType and is_users_module(obj.__name__):
             return self._module(obj)
-        return reducers.reduce(
-            obj, self.purpose is not Purpose.VALUE, self.purpose is Purpose.PROGRAM
-        ) or super().reducer_override(obj)
+        reduced = reducers.reduce(obj, self.purpose is not Purpose.VALUE, self.purpose is Purpose.PROGRAM)
+        return reduced or super().reducer_override(obj)
 
     def _array(self, array: np.ndarray[Any, Any]) -> Any:
         if self.purpose is Purpose.SURVEY:
@@ -101,38 +111,41 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(obj, FunctionType):
             self.functions.append(obj)
             self.names.update(_mentioned_by(obj.__code__))
+            self._empty_module(obj.__globals__)
         elif self.purpose is Purpose.VALUE:
             return _class_from, _class_pickle(obj)
         else:
-            _complete_classes.add(obj)
+            class_copies.complete.add(obj)
         with _by_value(obj.__module__):
             reduced = super().reducer_override(obj)
-        if isinstance(obj, EnumType) and reduced is not NotImplemented:  # cloudpickle keeps only the members' values
-            members = {name: _public(vars(member)) for name, member in obj.__members__.items()}  # type: ignore[var-annotated]
-            return *reduced[:2], (reduced[5], reduced[2], members), None, None, _fill_enum
+        if isinstance(obj, type) and issubclass(obj, Enum) and reduced is not NotImplemented:
+            return class_copies.with_members(obj.__members__, reduced)
         return reduced
 
     def _module(self, module: ModuleType) -> Any:
         """Only the attributes that some code mentions: the rest may be large, or ops that nobody calls."""
-        public = {
-            name: value for name, value in vars(module).items() if not name.startswith("__") or name in _MODULE_FACTS
-        }
+        public = {name: value for name, value in vars(module).items() if name[:2] != "__" or name == "__version__"}
         self._left_out.update(public.keys() - self.names)
-        return (
-            reducers.module_part,
-            (module.__name__,),
-            {name: value for name, value in public.items() if name in self.names},
-        )
+        mentioned = {name: value for name, value in public.items() if name in self.names}
+        return operator.getitem, ([self._empty_module(vars(module))], 0), mentioned
+
+    def _empty_module(self, namespace: dict[str, Any]) -> _Call:
+        """A module's copy and its functions' copies share their globals, so that each sees the other's assignments."""
+        if id(namespace) not in self._empty_modules:
+            facts = {name: namespace[name] for name in _MODULE_FACTS if name in namespace}
+            module = self._empty_modules[id(namespace)] = _Call(reducers.empty_module, facts)
+            self.globals_ref[id(namespace)] = _Call(vars, module)
+        return self._empty_modules[id(namespace)]
 
     def _handle(self, obj: Op | Instance | ProgramSpec) -> Any:
         if isinstance(obj, ProgramSpec):
             key, reduced = obj.key, self._program(obj)
         elif isinstance(obj, Instance):
-            self.ops.update((op.key, op) for op in obj.__ops__.values())  # type: ignore[misc]
+            self.ops.update((op.key, op) for op in obj.__ops__.values())
             contracts = {name: op.contract for name, op in obj.__ops__.items()}
             key, reduced = obj.__definition__.uid, (stand_ins.remote_instance, (_bare(obj.__definition__), contracts))
         elif obj.method is None and (self.purpose is Purpose.OP or is_method(obj.definition.target)):
-            return function_op, (dataclasses.replace(obj.definition, describe=None), obj.contract)
+            return function_op, (without_arguments(obj.definition), obj.contract)
         else:
             self.ops[obj.key] = obj
             load = None if self.purpose is Purpose.SURVEY else _loader(obj)
@@ -154,7 +167,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        return functools.partial(_fill_class, found) if name == "_class_setstate" else found
+        return functools.partial(class_copies.WRAPPERS[name], found) if name in class_copies.WRAPPERS else found
 
 
 def loads(parts: list[Any], writable: bool) -> Any:
@@ -174,24 +187,6 @@ def _writable(buffer: Any) -> Any:
 
 def _array(dtype: np.dtype[Any], shape: tuple[int, ...], buffer: Any, fortran: bool) -> np.ndarray[Any, Any]:
     return np.ndarray(shape, dtype, buffer, order="F" if fortran else "C")
-
-
-def _fill_class(fill: Callable[[type, Any], Any], cls: type, state: Any) -> None:
-    """cloudpickle finds a class that this process has already, but would replace its methods with copies."""
-    if cls not in _complete_classes:
-        fill(cls, state)
-        _complete_classes.add(cls)
-
-
-def _fill_enum(cls: Any, state: tuple[Callable[[type, Any], None], Any, dict[str, dict[str, Any]]]) -> None:
-    fill, class_state, members = state
-    fill(cls, class_state)
-    for name, attributes in members.items():
-        vars(cls[name]).update(attributes | vars(cls[name]))
-
-
-def _public(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in attributes.items() if not name.endswith("_")}
 
 
 def _class_pickle(cls: type) -> tuple[str, bytes]:
@@ -225,8 +220,12 @@ def _loader(op: Op) -> Callable[[], Op] | None:
     return None if pickled is None else functools.partial(_from_one_piece, pickled)
 
 
+def without_arguments(definition: Definition) -> Definition:
+    return dataclasses.replace(definition, constructor=definition.constructor and ((), {}), describe=None)
+
+
 def _bare(definition: Definition) -> Definition:
-    return dataclasses.replace(definition, target=None, constructor=definition.constructor and ((), {}), describe=None)
+    return dataclasses.replace(without_arguments(definition), target=None)
 
 
 def _mentioned_by(code: CodeType) -> Iterator[str]:

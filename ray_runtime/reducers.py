@@ -57,9 +57,9 @@ def _sentinel(token: str) -> object:
     return found
 
 
-def module_part(name: str) -> ModuleType:
-    module = ModuleType(name)
-    vars(module)["__getattr__"] = functools.partial(_import_attribute, name)
+def empty_module(facts: dict[str, Any]) -> ModuleType:
+    module = ModuleType(facts.get("__name__") or "__main__")
+    vars(module).update(facts, __getattr__=functools.partial(_import_attribute, module.__name__))
     return module
 
 
@@ -84,11 +84,15 @@ class _RunLock:
 
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
         strand, deadline = caller.get(), time.monotonic() + (timeout if timeout >= 0 else math.inf)
-        holder = strand.scope.run if hasattr(strand, "scope") else threading.current_thread()
+        in_a_run = hasattr(strand, "scope")
+        holder = strand.scope.run if in_a_run else threading.current_thread()
         while not (self._reentrant and holder in self._holders) and not self._lock.acquire(blocking=False):
             if not blocking or time.monotonic() > deadline:
                 return False
-            strand.step_aside() if hasattr(strand, "scope") else time.sleep(0.001)
+            if in_a_run:
+                strand.step_aside()
+            else:
+                time.sleep(0.001)
         self._holders.append(holder)
         return True
 

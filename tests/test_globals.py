@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import types
 
 import numpy as np
 import pytest
@@ -27,8 +28,6 @@ def test_globals_are_copied_when_the_runtime_starts(runtime, mode):
 
 
 history = []
-
-
 counter = 0
 
 
@@ -132,3 +131,37 @@ def test_a_random_generator_that_two_actors_would_copy_is_refused():
     one, two = rr.op(lambda: rng.random(), place="p"), rr.op(lambda: rng.normal(), place="q")
     with pytest.raises(rr.CompileError, match="draw from the random generator `rng`"):
         rr.Runtime(one, two, mode="inline")
+
+
+@pytest.mark.parametrize("mode", ["inline", "multiprocessing"])
+def test_a_base_class_that_registers_its_subclasses(runtime, mode):
+    registry = {}
+
+    class Listed:
+        def __init_subclass__(cls):
+            registry[cls.__name__] = cls
+
+    class Scaled:
+        def __init_subclass__(cls, *, scale):
+            super().__init_subclass__()
+            cls.scale = scale
+
+    class Triple(Scaled, Listed, scale=3):
+        pass
+
+    rt = runtime(rr.op(lambda given: (given.scale * registry["Triple"].scale, Triple())), mode=mode)
+    product, made = rt.run(Triple())
+    assert (product, type(made), registry) == (9, Triple, {"Triple": Triple})
+
+
+def test_a_modules_functions_see_what_an_op_assigns_to_it(runtime):
+    settings = types.ModuleType("only_here")
+    exec("scale = 1\ndef get(): return scale\ndef reset():\n global scale\n scale = 0", vars(settings))
+
+    @rr.op
+    def configure(scale):
+        settings.scale = scale
+        return settings.get(), settings.reset(), settings.scale
+
+    assert runtime(configure).run(5) == (5, None, 0)
+    assert settings.scale == 1
