@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import random
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -15,6 +16,8 @@ from op_kernels.value_kinds import ATOMS
 from ray_runtime.decorators import OpClass
 from ray_runtime.pickling import Pickler, Purpose
 from ray_runtime.users_code import is_users_module, outside_variables
+
+_DEAD_ENDS = (np.ndarray, np.ufunc, ModuleType, BuiltinFunctionType, OpClass)
 
 
 class Survey:
@@ -42,9 +45,7 @@ class Survey:
     def leads_to_op(self, value: object) -> bool:
         if isinstance(value, OpSpec | InstanceSpec | ProgramSpec):
             return True
-        if type(value) in ATOMS or isinstance(
-            value, np.ndarray | np.ufunc | ModuleType | BuiltinFunctionType | OpClass
-        ):
+        if type(value) in ATOMS or isinstance(value, _DEAD_ENDS):
             return False
         if isinstance(value, MethodType):
             return self.leads_to_op(value.__self__) or self.leads_to_op(value.__func__)
@@ -55,7 +56,10 @@ class Survey:
             else:
                 del self._leads[id(value)]
         if id(value) not in self._leads:
-            met = self.met_in(value, f"a `{type(value).__name__}` that a program uses")
+            met = Pickler(Purpose.SURVEY, self.chosen)
+            # The front end also asks about what is never sent, such as a global that a comprehension's variable hides.
+            with contextlib.suppress(Exception):
+                met.dumps(value)
             self._leads[id(value)] = value, bool(met.ops or met.programs)
         return self._leads[id(value)][1]
 

@@ -1,4 +1,5 @@
 import itertools
+import linecache
 import re
 from xml.etree import ElementTree
 
@@ -6,16 +7,7 @@ import numpy as np
 import pytest
 
 import ray_runtime as rr
-
-
-@rr.op
-def a(x):
-    return x + 1
-
-
-@rr.op
-def b(x):
-    return x + 1
+from everyday_ops import a, b
 
 
 @rr.op
@@ -118,6 +110,44 @@ def test_blocking_calls_are_named_only_where_there_are_some():
     line = f"blocking call at {__file__}:{rr.explain(guarded).blocking[0].number} (in a try statement): return a(x)"
     assert line in str(rr.explain(guarded))
     assert any(text.startswith("blocking call at") for text in texts(drawn(guarded)))
+
+
+def test_blocking_calls_are_named_in_constructors_properties_and_operators(runtime):
+    class Boxed:
+        def __init__(self, x):
+            self.x = a(x)
+
+        def opened(self):
+            return b(self.x)
+
+    class Layer:
+        def __init__(self):
+            self.op, self.made = c, a(0)
+
+        def __matmul__(self, x):
+            return self.op(x)
+
+        @property
+        def bias(self):
+            return b(0)
+
+        @property
+        def unused(self):
+            return b(1)
+
+    layer = Layer()
+
+    @rr.program
+    def program(x):
+        return layer @ Boxed(x).opened() + layer.bias
+
+    assert [(linecache.getline(file, number).strip(), why) for file, number, why in rr.explain(program).blocking] == [
+        ("self.x = a(x)", "in a constructor"),
+        ("return b(self.x)", "in a method of an object that the program makes"),
+        ("return self.op(x)", "in an operator"),
+        ("return b(0)", "in a property"),
+    ]
+    assert runtime(program).run(0) == 3
 
 
 def test_an_op_or_an_instance_alone():

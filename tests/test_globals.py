@@ -31,6 +31,14 @@ history = []
 counter = 0
 
 
+with open(__file__) as f:
+    pass
+
+
+def lengths(words):
+    return [a(len(f)) for f in words]
+
+
 def changes_a_name(x):
     global counter
     counter += a(x)
@@ -44,11 +52,51 @@ def changes_an_item(x):
     history[0] = a(x)
 
 
-@pytest.mark.parametrize("function", [changes_a_name, changes_a_list, changes_an_item])
+def changes_an_alias(x):
+    seen = history
+    seen.append(a(x))
+
+
+def remember(x):
+    if x:
+        history.append(x)
+
+
+def changes_through_a_helper(x):
+    remember(a(x))
+
+
+@pytest.mark.parametrize(
+    "function", [changes_a_name, changes_a_list, changes_an_item, changes_an_alias, changes_through_a_helper]
+)
 def test_changing_a_global_is_refused(function):
     with pytest.raises(rr.CompileError, match=r"test_globals\.py:\d+: .* changes `(counter|history)`") as caught:
         rr.Runtime(rr.program(function), mode="inline")
     assert "keep it in a class op" in str(caught.value)
+
+
+def test_changing_a_copy_of_a_global_or_a_helpers_cache_is_allowed(runtime):
+    squares = {}
+
+    def square(n):
+        if n not in squares:
+            squares[n] = n * n
+        return squares[n]
+
+    @rr.program
+    def program(x):
+        rebound = history
+        copied = history[:]
+        rebound = list(rebound)
+        copied.append(a(x))
+        rebound.append(square(x))
+        return copied + rebound
+
+    assert runtime(program).run(3) == [4, 9]
+
+
+def test_a_global_that_a_comprehension_hides_need_not_be_copyable(runtime):
+    assert runtime(rr.program(lengths)).run(["ab"]) == [3]
 
 
 def test_a_file_that_was_edited_after_its_import_is_not_believed(runtime, tmp_path):

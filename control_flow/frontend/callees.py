@@ -52,8 +52,10 @@ class Callees:
         self.sources = Sources()
         self._stale: dict[Analysis, None] = {}
 
-    def add_root(self, function: FunctionType) -> None:
-        self._analysis(function)
+    def add_root(self, function: FunctionType, receiver: object = None) -> None:
+        """`receiver` is the first argument, of a method."""
+        if (root := self._analysis(function)) and root.scope.parameters:
+            self._assign(root, ast.Name(root.scope.parameters[0]), self._bag([receiver]))
         while self._stale:
             analysis, _ = self._stale.popitem()
             stack: list[ast.AST] = list(analysis.scope.tree.body[::-1])
@@ -82,7 +84,7 @@ class Callees:
             case ast.AnnAssign() | ast.AugAssign() | ast.NamedExpr() if part.value:
                 self._assign(analysis, part.target, self.values(analysis, part.value))
             case ast.For() | ast.comprehension():
-                self._assign(analysis, part.target, _members(self.values(analysis, part.iter)))
+                self._assign(analysis, part.target, members(self.values(analysis, part.iter)))
             case ast.Return() if part.value and _grow(analysis.returned, self.values(analysis, part.value)):
                 self._stale.update(dict.fromkeys(analysis.callers))
             case ast.Call():
@@ -102,7 +104,7 @@ class Callees:
     def _call(self, analysis: Analysis, call: ast.Call) -> None:
         args = [self.values(analysis, arg) for arg in call.args]
         keywords = {keyword.arg or "*": self.values(analysis, keyword.value) for keyword in call.keywords}
-        given = _union([*args, *keywords.values()])
+        given = union([*args, *keywords.values()])
         if any(isinstance(arg, ast.Starred) for arg in call.args):
             keywords["*"] = given
         constant = analysis.scope.constant(call.func)
@@ -147,7 +149,7 @@ class Callees:
                 if (constant := analysis.scope.constant(expr)) is not UNKNOWN:
                     return self._bag([constant])
                 holders = self.values(analysis, expr.value)
-                return self._bag(_attribute(item, expr.attr) for item in (holders | _members(holders)).values())
+                return self._bag(_attribute(item, expr.attr) for item in (holders | members(holders)).values())
             case ast.Subscript():
                 return self._subscript(analysis, expr)
             case ast.Call():
@@ -158,7 +160,7 @@ class Callees:
                 return self.values(analysis, expr.elt)
             case ast.Compare() | ast.Lambda() | ast.JoinedStr():
                 return {}
-        return _union(self.values(analysis, child) for child in children(expr))
+        return union(self.values(analysis, child) for child in children(expr))
 
     def _subscript(self, analysis: Analysis, expr: ast.Subscript) -> Bag:
         container = analysis.scope.constant(expr.value)
@@ -167,12 +169,12 @@ class Callees:
                 return self._bag([container[expr.slice.value]])
             except (LookupError, TypeError):
                 pass
-        return _members(self.values(analysis, expr.value))
+        return members(self.values(analysis, expr.value))
 
     def _result(self, analysis: Analysis, call: ast.Call) -> Bag:
         if call in analysis.candidates:
             functions = [function_of(callee) for callee in analysis.candidates[call]]
-            return _union(self.analyses[function].returned for function in functions if function in self.analyses)
+            return union(self.analyses[function].returned for function in functions if function in self.analyses)
         constant = analysis.scope.constant(call.func)
         if constant in (len, range, isinstance, int, str):
             return {}
@@ -181,7 +183,7 @@ class Callees:
         if self._callable(analysis, call.func, False):
             return {}  # a candidate that is yet to be visited
         receiver = [call.func.value] if isinstance(call.func, ast.Attribute) else []
-        found = _members(_union(self.values(analysis, arg) for arg in (*receiver, *call.args)))
+        found = members(union(self.values(analysis, arg) for arg in (*receiver, *call.args)))
         if constant is getattr:
             return found | self._bag(op for item in found.values() for op in getattr(item, "__ops__", {}).values())
         return found
@@ -191,7 +193,7 @@ class Callees:
         return {_identity(value): value for value in found}
 
     def _callees(self, bag: Bag) -> Iterator[Bound]:
-        for value in (bag | _members(bag, into_objects=False)).values():
+        for value in (bag | members(bag, into_objects=False)).values():
             first: list[Bag] = []
             named: dict[str, Bag] = {}
             while value is not None and not isinstance(value, OpSpec | ProgramSpec | FunctionType):
@@ -225,14 +227,14 @@ def _attribute(holder: Any, name: str) -> Any:
     if isinstance(found, classmethod):
         return MethodType(found.__func__, holder if isinstance(holder, type) else type(holder))
     is_inherited = not isinstance(holder, type | ModuleType) and name not in getattr(holder, "__dict__", ())
-    if is_inherited and isinstance(found, FunctionType | ProgramSpec):
-        return MethodType(found, holder)  # type: ignore[arg-type]
+    if is_inherited and isinstance(found, FunctionType | ProgramSpec) and callable(found):
+        return MethodType(found, holder)
     if inspect.ismemberdescriptor(found) or (isinstance(holder, tuple) and name in getattr(holder, "_fields", ())):
         return getattr(holder, name, UNKNOWN)
     return found
 
 
-def _members(bag: Bag, into_objects: bool = True) -> Bag:
+def members(bag: Bag, into_objects: bool = True) -> Bag:
     """What indexing or iterating, at any depth, may give."""
     found: Bag = {}
     seen = set()
@@ -253,7 +255,7 @@ def _members(bag: Bag, into_objects: bool = True) -> Bag:
     return found
 
 
-def _union(bags: Iterable[Bag]) -> Bag:
+def union(bags: Iterable[Bag]) -> Bag:
     return {key: value for bag in bags for key, value in bag.items()}
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 from types import FunctionType
 
-from control_flow.frontend.blocking import BlockingLine, blocking_lines
+from control_flow.frontend.blocking import BlockingLine, find_blocking
 from control_flow.frontend.callees import Analysis, Callees, Survey, function_of
 from control_flow.frontend.effects import Effects, Helpers
 from control_flow.frontend.expressions import Expressions
@@ -31,16 +32,17 @@ def build_module(programs: Iterable[ProgramSpec], roots: Iterable[ProgramSpec], 
     for function in filter(None, map(function_of, programs)):
         callees.add_root(function)
     analyses = callees.analyses
-    for analysis in analyses.values():
-        refuse_outside_changes(analysis.scope)
+    refuse_outside_changes(callees)
     helpers = Helpers(callees)
     effects = {function: Effects(analysis, helpers) for function, analysis in analyses.items()}
     reached = {function: _in_order(analysis) for function, analysis in analyses.items()}
 
     def has_result(callee: Callee) -> bool:
-        analysis = analyses.get(function_of(callee))  # type: ignore[arg-type]
-        parts = own_scope(analysis.scope.tree.body) if analysis else ()
-        return not analysis or any(isinstance(part, ast.Return) and part.value for part in parts)
+        if (function := function_of(callee)) is None or function not in analyses:
+            return True
+        return any(
+            isinstance(part, ast.Return) and part.value for part in own_scope(analyses[function].scope.tree.body)
+        )
 
     effectful = _with_callers(callees, lambda analysis: _has_effects(analysis, has_result))
     impure = effectful | _with_callers(
@@ -58,15 +60,12 @@ def build_module(programs: Iterable[ProgramSpec], roots: Iterable[ProgramSpec], 
         functions[function] = Function(
             function, scope.tree, body, scope.parameters, variables, scope.captured, function not in impure, known
         )
-    entered = {program.function for program in roots}
-    lines = {line for key, built in functions.items() for line in blocking_lines(built, callees, key in entered)}
-    for function, reason in callees.opaque.items():
-        lines.add(BlockingLine(function.__code__.co_filename, function.__code__.co_firstlineno, f"in {reason}"))
-    return Module(functions, sorted(lines), reached, effectful)
+    blocking = find_blocking(functions.values(), callees, {program.function for program in roots})
+    return Module(functions, blocking, reached, effectful)
 
 
 def _in_order(analysis: Analysis) -> list[Callee]:
-    calls = sorted(analysis.candidates, key=lambda call: (call.end_lineno, call.end_col_offset))  # type: ignore[attr-defined]
+    calls = sorted(analysis.candidates, key=attrgetter("end_lineno", "end_col_offset"))
     return list(dict.fromkeys(callee for call in calls for callee in analysis.candidates[call]))
 
 
