@@ -73,9 +73,9 @@ class Op(OpSpec):
 class Instance(InstanceSpec):
     """An instance of a class op. The constructor runs on its actor, or at the first direct call."""
 
-    def __init__(self, definition: Definition, contracts: dict[str, Contract]) -> None:
+    def __init__(self, definition: Definition, contracts: dict[str, Contract], op_type: type[Op] = Op) -> None:
         self.__definition__ = definition
-        self.__ops__ = {name: Op(definition, name, contract) for name, contract in contracts.items()}
+        self.__ops__ = {name: op_type(definition, name, contract) for name, contract in contracts.items()}
         vars(self).update(self.__ops__)
         for name, method in self.__ops__.items():
             vars(method)["__name__"] = name
@@ -114,7 +114,7 @@ class OpClass:
     def __init__(self, cls: type, place: str | None, frozen: bool, writes: frozenset[str], batch: int | None) -> None:
         functools.update_wrapper(self, cls, updated=())
         self.__template__ = Definition(cls.__name__, cls, place, frozen)
-        vars(self)["__init__"] = cls.__init__  # type: ignore[misc]  # for `Base.__init__(self)` in a subclass
+        vars(self)["__init__"] = self.__template__.target.__init__  # for `Base.__init__(self)` in a subclass
         self.__contracts__ = _method_contracts(cls, writes, batch)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Instance:
@@ -143,8 +143,11 @@ class OpClass:
         return getattr(self.__template__.target, name)
 
     def __instancecheck__(self, value: object) -> bool:
-        is_op = isinstance(value, Instance) and value.__definition__.target is not None
-        return issubclass(value.__definition__.target if is_op else type(value), self.__template__.target)  # type: ignore[attr-defined]
+        target = value.__definition__.target if isinstance(value, Instance) else None
+        return issubclass(type(value) if target is None else target, self.__template__.target)
+
+    def __repr__(self) -> str:
+        return f"<op class {self.__template__.name}>"
 
 
 class Program(ProgramSpec):
@@ -206,7 +209,7 @@ def op(
     name = getattr(target, "__name__", type(target).__name__)
     if inspect.isgeneratorfunction(target):
         raise TypeError(f"op `{name}` is a generator. An op returns one value: yield from an @rr.program instead.")
-    _check_writes(name, written, _parameter_names(target))
+    _check_writes(name, written, _parameters(target))
     return function_op(Definition(name, target, place, frozen), Contract(_positional(target), written, batch))
 
 
@@ -276,7 +279,7 @@ def is_method(function: object) -> bool:
     return inspect.isfunction(function) and _positional(function)[:1] == ("self",)
 
 
-def _parameter_names(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     try:
         return dict(inspect.signature(function).parameters)
     except ValueError:  # builtins, such as some of NumPy's, have no signature
@@ -284,7 +287,7 @@ def _parameter_names(function: Callable[..., Any]) -> dict[str, inspect.Paramete
 
 
 def _positional(function: Callable[..., Any]) -> tuple[str, ...]:
-    found = [p for p in _parameter_names(function).values() if p.kind <= p.VAR_POSITIONAL]
+    found = [p for p in _parameters(function).values() if p.kind <= p.VAR_POSITIONAL]
     return tuple("*" * (p.kind is p.VAR_POSITIONAL) + p.name for p in found)
 
 
@@ -297,7 +300,7 @@ def _method_contracts(cls: type, writes: frozenset[str], batch: int | None) -> d
         if isinstance(member, functools.cached_property):
             continue
         method = getattr(cls, name)
-        names = _parameter_names(method)
+        names = _parameters(method)
         parameters.update(names)
         positional = _positional(method)[0 if isinstance(member, staticmethod | classmethod) else 1 :]
         declared = member.contract if isinstance(member, Op) else Contract((), writes.intersection(names), batch)

@@ -15,6 +15,7 @@ from ray_runtime.picture import Box, Member, draw
 from ray_runtime.pipeline import compile_into
 from ray_runtime.plan import Arrow, HostPlan, Plan
 from ray_runtime.survey import Survey
+from ray_runtime.wording import counted
 
 _KINDS: dict[type, str] = {  # in the order that control reaches them on one line
     EntranceActor: "entrance",
@@ -77,7 +78,7 @@ class Explanation:
     __repr__ = __str__
 
     def _title(self) -> str:
-        return f"{self._name}: {_count(len(self.hosts), 'actor')} at {_count(len(self.places), 'place')}"
+        return f"{self._name}: {counted(len(self.hosts), 'actor')} at {counted(len(self.places), 'place')}"
 
     def _called_from(self, index: int, found: dict[int, None]) -> dict[int, None]:
         found[index] = None
@@ -140,7 +141,3 @@ def _control_member(actor: Actor) -> Member:
     file, number, function = actor.line
     source = linecache.getline(file, number).strip() if isinstance(actor, SwitchActor | GatherActor) else ""
     return Member(_KINDS[type(actor)], f"{function}:{number}", source)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

@@ -143,7 +143,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif isinstance(obj, Instance):
             self.ops.update((op.key, op) for op in obj.__ops__.values())
             contracts = {name: op.contract for name, op in obj.__ops__.items()}
-            key, reduced = obj.__definition__.uid, (stand_ins.remote_instance, (_bare(obj.__definition__), contracts))
+            key, reduced = (
+                obj.__definition__.uid,
+                (Instance, (_bare(obj.__definition__), contracts, stand_ins.RemoteOp)),
+            )
         elif obj.method is None and (self.purpose is Purpose.OP or is_method(obj.definition.target)):
             return function_op, (without_arguments(obj.definition), obj.contract)
         else:

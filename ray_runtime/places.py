@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from ray_runtime.plan import Plan
@@ -56,22 +56,24 @@ def _parse(name: str, options: Mapping[str, Any]) -> Place:
         raise TypeError(f'the options of place "{name}" must be a dict, not {options!r}')
     options = {key: value for key, value in options.items() if value is not None}
     for key, value in options.items():
-        check_choice(f'option of place "{name}":', key, [option.name for option in fields(Place)])
-        if key == "replicas":
-            is_valid, expected = type(value) is int and 1 <= value <= 1024, "an integer from 1 to 1024"
-        elif key == "resources":
-            is_valid, expected = (
-                isinstance(value, Mapping) and all(map(_is_amount, value.values())),
-                "a dict of amounts",
-            )
-        elif key in ("label_selector", "runtime_env"):
-            is_valid, expected = isinstance(value, Mapping), "a dict"
-        else:
-            is_valid, expected = _is_amount(value), "a number that is not negative"
-        if not is_valid:
+        check_choice(f'option of place "{name}":', key, _OPTIONS)
+        expected, is_valid = _OPTIONS[key]
+        if not is_valid(value):
             raise ValueError(f'option {key!r} of place "{name}" must be {expected}, not {value!r}')
     return Place(**options)
 
 
 def _is_amount(value: object) -> bool:
     return isinstance(value, int | float) and 0 <= value < float("inf")
+
+
+def _are_amounts(value: object) -> bool:
+    return isinstance(value, Mapping) and all(map(_is_amount, value.values()))
+
+
+_OPTIONS: dict[str, tuple[str, Callable[[object], bool]]] = {
+    **dict.fromkeys(("num_cpus", "num_gpus", "memory"), ("a number that is not negative", _is_amount)),
+    "resources": ("a dict of amounts", _are_amounts),
+    **dict.fromkeys(("label_selector", "runtime_env"), ("a dict", lambda value: isinstance(value, Mapping))),
+    "replicas": ("an integer from 1 to 1024", lambda value: type(value) is int and 1 <= value <= 1024),
+}

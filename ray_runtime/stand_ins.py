@@ -8,7 +8,7 @@ from typing import Any
 
 from control_flow.specs import Contract, Definition
 from op_kernels.python_op import PythonOp
-from ray_runtime.decorators import Instance, Op, Program
+from ray_runtime.decorators import Op, Program
 
 originals: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 """The ops, instances and programs that this process has sent, so that one that comes back is itself again."""
@@ -37,13 +37,6 @@ def remote_op(definition: Definition, method: str | None, contract: Contract, lo
     made = RemoteOp(definition, method, contract)
     made.load = load
     vars(made)["__name__"] = method or definition.name
-    return made
-
-
-def remote_instance(definition: Definition, contracts: dict[str, Contract]) -> Instance:
-    made = Instance(definition, {})
-    made.__ops__ = {name: remote_op(definition, name, contract, None) for name, contract in contracts.items()}
-    vars(made).update(made.__ops__)
     return made
 
 

@@ -17,7 +17,7 @@ from onnx import numpy_helper
 from ray_runtime.cli import main
 
 PROGRAMS = """
-import os, time
+import dataclasses, os, time
 import ml_dtypes
 import numpy as np
 import ray_runtime as rr
@@ -61,6 +61,14 @@ def annotated(tokens: list[int], text: str):
 @rr.op
 def pick(i):
     return [None, 1, 2.5, "text", np.ones((1, 2)), np.ones((2, 2)), np.ones(2, ml_dtypes.bfloat16), object()][i]
+
+@dataclasses.dataclass(slots=True)
+class Point:
+    x: int
+
+@rr.op
+def nested():
+    return {"point": Point(1)}
 
 @rr.op
 def stall(i):
@@ -193,6 +201,11 @@ def test_each_output_format(cli):
     assert pq.read_table("o.parquet").to_pylist() == [{"result": [1.5, 2]}]
     assert pa.ipc.open_file("o.arrow").read_all().to_pylist() == [{"result": [1.5, 2]}]
     assert cli("run work.py:pick 6 -o o.npy").code == 0 and np.load("o.npy").dtype == np.float32
+
+
+def test_a_dataclass_with_slots_is_saved_as_a_struct(cli):
+    assert cli("run work.py:nested -o o.parquet").code == 0
+    assert pq.read_table("o.parquet").to_pylist() == [{"point": {"x": 1}}]
 
 
 def test_a_result_that_cannot_be_saved_is_printed_and_the_old_file_stays(cli):

@@ -134,27 +134,18 @@ def random_numbers(x):
 
 
 sourceless = {"a": a, "b": b}
-
-
 exec("def chain(x):\n    return b(a(x))", sourceless)
-
-
 no_source = rr.program(sourceless["chain"])
 
-
 BLOCKING = [recovers, recovers_from_a_program, constructs, consumes_a_generator, scipy_callback, no_source]
-
-
-COMPILED = [alias, view, list_alias, late_closure, changed_after_the_call, shares_its_list, lends_its_list]
-
-
-COMPILED += [reused_buffer, random_numbers]
+ALIASING = [alias, view, list_alias, late_closure, changed_after_the_call, shares_its_list, lends_its_list]
+COMPILED = [*ALIASING, reused_buffer, random_numbers]
 
 
 def test_every_mode_gives_the_direct_calls_result(runtime, mode):
     rt = runtime(*COMPILED, *BLOCKING, mode=mode)
     for program in COMPILED + BLOCKING:
-        for x in (np.array([1.0, 2.0]), np.arange(1.0, 4000.0)[: 4000 if program in COMPILED[:7] else 3]):
+        for x in (np.array([1.0, 2.0]), np.arange(1.0, 4000 if program in ALIASING else 4)):
             np.testing.assert_equal(rt[program].run(x), program(x.copy()), err_msg=program.name)
 
 

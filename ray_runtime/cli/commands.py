@@ -124,6 +124,6 @@ def kernels(target: str, split: int | None, fuse: bool, as_json: bool) -> None:
 
 
 def _explained(target: str, split: int | None, fuse: bool) -> Explanation:
-    from ray_runtime.cli.target import load
+    from ray_runtime.cli.loading import load
 
     return load(target, split).explain(fuse)

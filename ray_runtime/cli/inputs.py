@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ray_runtime.cli.errors import Mistake, mistakes
+from ray_runtime.cli.errors import Mistake, mistakes, one_line
 from ray_runtime.cli.target import Parameter, Target
 
 _CONSTANTS = {"true": True, "false": False, "null": None, "nan": np.nan, "inf": np.inf, "infinity": np.inf}
@@ -41,12 +41,18 @@ def places(texts: Iterable[str]) -> dict[str, dict[str, Any]]:
     for text in texts:
         try:
             name, options = re.split(r":\s*(?=\w+\s*=)", text, maxsplit=1)
-            call = ast.parse(f"place({options})", mode="eval").body
-            found.setdefault(name, {}).update((key.arg, _literal(key.value)) for key in call.keywords)  # type: ignore[attr-defined]
-        except (*_NOT_A_LITERAL, AttributeError):
+            found.setdefault(name, {}).update(_keywords(options))
+        except _NOT_A_LITERAL:
             example = """shard0:num_cpus=2,resources={"ssd": 1}"""
             raise Mistake(f"--place takes NAME:OPTION=VALUE, as in '{example}', not {text!r}") from None
     return found
+
+
+def _keywords(text: str) -> dict[str, Any]:
+    call = ast.parse(f"place({text})", mode="eval").body
+    if not isinstance(call, ast.Call):
+        raise ValueError(text)
+    return {str(keyword.arg): _literal(keyword.value) for keyword in call.keywords}
 
 
 def _given_by(word: str, target: Target, position: int) -> Iterator[tuple[str | None, Any]]:
@@ -108,7 +114,7 @@ def _read_array(file: Any, name: str) -> Any:
     except (ValueError, EOFError) as error:
         if "allow_pickle" in str(error):
             raise Mistake(f"{name} holds pickled objects, which are never read. Save numbers or strings.") from None
-        raise Mistake(f"{name} is not a whole .npy file: {' '.join(str(error).split())}") from None
+        raise Mistake(f"{name} is not a whole .npy file: {one_line(error)}") from None
 
 
 def _read_proto(path: Path, parameter: Parameter) -> Any:

@@ -21,6 +21,7 @@ from ray_runtime.cli.target import Target
 from ray_runtime.files import replacing
 from ray_runtime.places import check_choice
 from ray_runtime.runtime import Runtime
+from ray_runtime.wording import counted
 
 NUMBER = "row"  # the output's column that says which row of the input it is for
 _LOG_EVERY = 30  # seconds between updates of the bar, where they would fill a log
@@ -50,9 +51,8 @@ class Rows:
             if self._failed and not spool.count:
                 raise click.ClickException(f"every row failed, so {output} was not written")
             _write(spool, output)
-        click.echo(
-            f"Wrote {_rows(spool.count)} to {output}." + f" {self._failed:,} failed." * bool(self._failed), err=True
-        )
+        failed = f" {self._failed:,} failed." if self._failed else ""
+        click.echo(f"Wrote {counted(spool.count, 'row')} to {output}.{failed}", err=True)
         return ROWS_FAILED if self._failed else 0
 
     def _match(self, renamed: Iterable[str]) -> dict[str, str]:
@@ -164,7 +164,8 @@ def _keeping_the_finished(spool: Spool, output: Path) -> Iterator[None]:
     except BaseException:
         if spool.count:
             _write(spool, partial := output.with_suffix(f".partial{output.suffix}"))
-            click.echo(f"Stopped early. Wrote the {_rows(spool.count)} that had finished to {partial}.", err=True)
+            finished = counted(spool.count, "row")
+            click.echo(f"Stopped early. Wrote the {finished} that had finished to {partial}.", err=True)
         raise
 
 
@@ -175,7 +176,3 @@ def _write(spool: Spool, path: Path) -> None:
 
 def _plain(cell: Any) -> Any:
     return (cell.value if cell.is_valid else None) if isinstance(cell, pa.DictionaryScalar) else cell
-
-
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"

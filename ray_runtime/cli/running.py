@@ -18,7 +18,8 @@ import click
 from control_flow.errors import CompileError
 from ray_runtime.cli import inputs, outputs
 from ray_runtime.cli.errors import Mistake, failures, one_line
-from ray_runtime.cli.target import Target, load
+from ray_runtime.cli.loading import load
+from ray_runtime.cli.target import Target
 from ray_runtime.files import check_writable
 from ray_runtime.runtime import MAP_WINDOW, Runtime
 

@@ -6,7 +6,6 @@ So rows wait on disk in chunks, and the file is written from those at the end.
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import tempfile
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ import pyarrow.parquet as pq
 
 from ray_runtime.cli.outputs import portable
 from ray_runtime.cli.table_reader import PARQUET
+from ray_runtime.cli.target import fields_of
 
 _CHUNK_ROWS, _CHUNK_BYTES = 4096, 2**23
 
@@ -121,8 +121,8 @@ def _cell(value: Any) -> pa.Array:
         return _nested(portable(np.asarray(value)))
     if isinstance(value, pa.Scalar):
         return pa.repeat(value, 1)
-    if dataclasses.is_dataclass(value) or hasattr(value, "_asdict"):
-        return _cell(value._asdict() if isinstance(value, tuple) else vars(value))  # type: ignore[attr-defined]
+    if (fields := fields_of(value)) is not None:
+        return _cell(fields)
     if isinstance(value, dict):
         if value and all(isinstance(key, str) for key in value):
             return pa.StructArray.from_arrays([_cell(part) for part in value.values()], list(value))
