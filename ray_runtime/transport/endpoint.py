@@ -6,11 +6,8 @@ Packets are numbered for each pair of hosts, so they are read in order whichever
 from __future__ import annotations
 
 import contextlib
-import os
-import select
 import socket
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,14 +16,12 @@ from typing import Any, NamedTuple, Protocol
 from control_flow.messages import DRIVER, Effect, Message, Output
 from ray_runtime.transport.codec import Codec
 from ray_runtime.transport.links import LINK_ERRORS, Link, connect
-from ray_runtime.transport.wire import Packet, Serializer, WireError, framed
+from ray_runtime.transport.polling import SHELVED, Events, Poller
+from ray_runtime.transport.wire import Packet, Serializer, WireError
 
 DRIVER_SERIAL = 0
-_BURST = 32  # polls
-_UNTAKEN_YIELD = 3e-6  # seconds
 # Notice of an effect must have left this process before the effect happens, and output must not pile up.
 _UNBUFFERED = (Effect, Output)
-Events = list[tuple[int, int]]
 
 
 class Address(NamedTuple):
@@ -76,7 +71,6 @@ class Endpoint:
         self.on_messages: Callable[[int, list[Any]], None] = lambda sender, messages: None
         self.on_broken: Callable[[int], None] = lambda serial: None
         self.before_sending: dict[str, Callable[[], None]] = {}  # each is called once
-        self._burst = range(1)
         self.packets_between_hosts = 0
         self.peers: dict[int, Peer] = {}  # by serial number
         self._by_host: dict[int, Peer] = {}
@@ -86,11 +80,10 @@ class Endpoint:
         self._sending = threading.RLock()
         self._tasks: deque[Callable[[], None]] = deque()
         self._links: dict[int, Link] = {}  # by descriptor
-        self._poller = select.poll()
-        self._peeker = select.poll()  # two threads cannot use one at once
         self._bell, self._clapper = socket.socketpair()
         self._clapper.setblocking(False)
-        self._poller.register(self._bell, select.POLLIN)
+        self._poller = Poller(self._bell)
+        self.wait = self._poller.wait
         self._has_rung = False
 
     def post(self, task: Callable[[], None]) -> None:
@@ -113,7 +106,7 @@ class Endpoint:
     @property
     def has_mail(self) -> bool:
         """Another thread may ask, while the draining one only waits."""
-        return bool(self._tasks or self._peeker.poll(0))
+        return bool(self._tasks) or self._poller.peek()
 
     def learn(self, addresses: list[Address]) -> None:
         with self._sending:
@@ -150,7 +143,7 @@ class Endpoint:
             link = peer.link or self.link_to(to)
             if link is not None and not needs_store:
                 try:
-                    link.write(framed(number, body, buffers))
+                    link.send(number, body, buffers)
                     if type(messages[0]) in _UNBUFFERED:
                         link.wait_until_written()
                 except OSError as error:
@@ -179,17 +172,11 @@ class Endpoint:
     def drain(self, timeout: float | None, spin: float = 0.0) -> bool:
         return self.handle(self.wait(timeout, spin))
 
-    def wait(self, timeout: float | None, spin: float = 0.0) -> Events:
-        """For something to arrive: `spin` seconds awake, and then up to `timeout` asleep."""
-        if spin and ((events := self._spin(spin)) or timeout == 0):
-            return events
-        return self._poller.poll(timeout and timeout * 1000)
-
     def handle(self, events: Events) -> bool:
-        for descriptor, _ in events:
+        for descriptor, event in events:
             link = self._links.get(descriptor)
             if link is not None:
-                self._read(link)
+                self._read(link, event)
             elif descriptor == self._bell.fileno():
                 self._run_tasks()
         return bool(events)
@@ -203,18 +190,6 @@ class Endpoint:
         for peer in self.peers.values():
             peer.address = peer.link = None
 
-    def _spin(self, seconds: float) -> Events:
-        """Polls, offering the core to others: now and then while nobody takes it, and at once while somebody does."""
-        poll, deadline = self._poller.poll, time.perf_counter() + seconds
-        while True:
-            for _ in self._burst:
-                if events := poll(0):
-                    return events
-            if (offered := time.perf_counter()) > deadline:
-                return []
-            os.sched_yield()
-            self._burst = range(1 if time.perf_counter() - offered > _UNTAKEN_YIELD else _BURST)
-
     def _run_tasks(self) -> None:
         self._bell.recv(4096)
         self._has_rung = False
@@ -222,19 +197,17 @@ class Endpoint:
             self._tasks.popleft()()
 
     def _watch(self, link: Link) -> None:
-        self._links[link.socket.fileno()] = link
-        for poller in (self._poller, self._peeker):
-            poller.register(link.socket, select.POLLIN)
+        self._links[link.descriptor] = link
+        self._poller.add(link)
 
-    def _read(self, link: Link) -> None:
+    def _read(self, link: Link, event: int) -> None:
         packets: list[Packet] = []
-        peer, is_open = self.peers[link.serial], True
+        peer, is_open, self._poller.latest = self.peers[link.serial], True, link
         try:
-            link.deframer.read(packets)
-            while link.deframer.in_buffer and not packets:
-                link.deframer.read(packets)
-        except BlockingIOError:
-            pass
+            if event == SHELVED and link.shelves is not None:
+                link.shelves.take(packets)
+            else:
+                link.receive(packets)
         except (OSError, EOFError, WireError) as error:
             _raise_if_from_a_signal(error)
             is_open = False
@@ -244,9 +217,8 @@ class Endpoint:
         except WireError:
             is_open = False
         if not is_open:
-            for poller in (self._poller, self._peeker):
-                poller.unregister(link.socket)
-            del self._links[link.socket.fileno()]
+            self._poller.remove(link)
+            del self._links[link.descriptor]
             link.close()
             peer.is_drained = link.socket.family == socket.AF_UNIX and not peer.early and link.deframer.is_idle
             link.deframer.clear()

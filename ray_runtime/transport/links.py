@@ -19,9 +19,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from operator import attrgetter
 from typing import Any
 
-from ray_runtime.transport.wire import Deframer
+from ray_runtime.transport import shelves
+from ray_runtime.transport.wire import Deframer, Packet, framed
 
 HANDSHAKE_SECONDS = 5
 _HELLO = struct.Struct("<q")
@@ -29,12 +31,16 @@ _KERNEL_BUFFER = 4 * 2**20
 _PATIENCE_MS = 2  # how long a writer waits for a reader before it leaves the rest to a thread
 _MOST_PIECES = 512
 _LONGEST_PATH = 80  # a Unix socket's whole path has about 100 bytes
+_NUMBER = attrgetter("number")
+_DOORBELL = 2**64 - 1  # the number of an empty packet, which says that there is one on a shelf
 LINK_ERRORS = (OSError, EOFError, AuthenticationError, AssertionError, struct.error)
 
 
 class Link:
-    def __init__(self, sock: socket.socket, serial: int) -> None:
+    def __init__(self, sock: socket.socket, serial: int, shared: shelves.Shelves | None) -> None:
         self.socket = sock
+        self.descriptor = sock.fileno()
+        self.shelves = shared
         self.serial = serial  # of the host at the other end
         self.deframer = Deframer(sock.recv, sock.recv_into)
         self._backlog: deque[memoryview] = deque()
@@ -46,8 +52,28 @@ class Link:
         else:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
-    def write(self, pieces: list[Any]) -> None:
+    def send(self, number: int, body: bytes, buffers: list[Any]) -> None:
         """One thread at a time may call this."""
+        shared = self.shelves
+        if shared is None or not (buffers or shared.is_watched()) or not shared.put(number, body, buffers):
+            self.write(framed(number, body, buffers))
+        elif not shared.is_watched():
+            self.write(framed(_DOORBELL, b"", []))
+
+    def receive(self, packets: list[Packet]) -> None:
+        """Adds those that have come whole, even if it raises."""
+        try:
+            self.deframer.read(packets)
+            while not packets and self.deframer.in_buffer:
+                self.deframer.read(packets)
+        except BlockingIOError:
+            pass
+        finally:
+            if self.shelves is not None and (self.shelves.find_mail() >= 0 or _DOORBELL in map(_NUMBER, packets)):
+                packets[:] = [packet for packet in packets if packet.number != _DOORBELL]
+                self.shelves.take(packets)
+
+    def write(self, pieces: list[Any]) -> None:
         if len(pieces) == 1 and not self._backlog:
             try:
                 sent = self.socket.send(pieces[0])
@@ -73,6 +99,7 @@ class Link:
     def close(self) -> None:
         _shut(self.socket)
         self.socket.close()
+        self.shelves = None  # they last as long as a tensor on them does
 
     def _write_while_read(self, views: deque[memoryview], patience_ms: int) -> None:
         while views:
@@ -142,10 +169,11 @@ class Listener:
                 deliver_challenge(connection, self._secret)
                 answer_challenge(connection, self._secret)
                 (serial,) = _HELLO.unpack(connection.recv_bytes(_HELLO.size))
+                shared = _accept_shelves(sock) if _can_share(sock) else None
         except LINK_ERRORS:
             sock.close()
         else:
-            self._on_link(Link(sock, serial))
+            self._on_link(Link(sock, serial, shared))
 
 
 def connect(address: str | tuple[str, int], secret: bytes, own_serial: int, peer_serial: int) -> Link:
@@ -160,10 +188,29 @@ def connect(address: str | tuple[str, int], secret: bytes, own_serial: int, peer
             answer_challenge(connection, secret)
             deliver_challenge(connection, secret)
             connection.send_bytes(_HELLO.pack(own_serial))
+            shared = _offer_shelves(sock) if _can_share(sock) else None
     except BaseException:
         sock.close()
         raise
-    return Link(sock, peer_serial)
+    return Link(sock, peer_serial, shared)
+
+
+def _can_share(sock: socket.socket) -> bool:
+    return shelves.IS_SUPPORTED and sock.family == socket.AF_UNIX
+
+
+def _offer_shelves(sock: socket.socket) -> shelves.Shelves:
+    with open(shelves.new_file(), "rb", buffering=0) as file:
+        socket.send_fds(sock, [b"!"], [file.fileno()])
+        return shelves.Shelves(file.fileno(), 0)
+
+
+def _accept_shelves(sock: socket.socket) -> shelves.Shelves:
+    descriptors = socket.recv_fds(sock, 1, 1)[1]
+    if not descriptors:
+        raise EOFError
+    with open(descriptors[0], "rb", buffering=0) as file:
+        return shelves.Shelves(file.fileno(), 1)
 
 
 @contextlib.contextmanager

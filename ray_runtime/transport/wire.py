@@ -14,7 +14,7 @@ import numpy as np
 
 from control_flow.messages import Message
 
-_HEADER = struct.Struct("<QQI")
+HEADER = struct.Struct("<QQI")
 _SIZE = struct.Struct("<Q")
 _INDEX = struct.Struct("<I")
 _LARGEST = 2**38  # bytes in one body or buffer
@@ -63,7 +63,7 @@ class Serializer:
 
 
 def framed(number: int, body: bytes, buffers: list[Any]) -> list[Any]:
-    pieces = [_HEADER.pack(number, len(body), len(buffers)) + body]
+    pieces = [HEADER.pack(number, len(body), len(buffers)) + body]
     for buffer in buffers:
         pieces += [_SIZE.pack(len(buffer)), buffer]
     return pieces
@@ -94,10 +94,10 @@ class Deframer:
             data = self._receive(_CHUNK)
             if not data:
                 raise EOFError
-            if not self._data and self._packet is None and len(data) > _HEADER.size:
-                number, size, buffers = _HEADER.unpack_from(data)
-                if not buffers and size == len(data) - _HEADER.size:  # the usual case: exactly one small packet
-                    packets.append(Packet(number, data[_HEADER.size :], []))
+            if not self._data and self._packet is None and len(data) > HEADER.size:
+                number, size, buffers = HEADER.unpack_from(data)
+                if not buffers and size == len(data) - HEADER.size:  # the usual case: exactly one small packet
+                    packets.append(Packet(number, data[HEADER.size :], []))
                     return
             self._data += data
         while self._unfilled is None and self._advance(packets):
@@ -122,13 +122,13 @@ class Deframer:
         return True
 
     def _start_packet(self) -> bool:
-        if len(self._data) < _HEADER.size:
+        if len(self._data) < HEADER.size:
             return False
-        number, size, self._lacking = _HEADER.unpack_from(self._data)
-        end = _HEADER.size + _checked(size)
+        number, size, self._lacking = HEADER.unpack_from(self._data)
+        end = HEADER.size + _checked(size)
         if len(self._data) < end:
             return False
-        self._packet = Packet(number, bytes(self._data[_HEADER.size : end]), [])
+        self._packet = Packet(number, bytes(self._data[HEADER.size : end]), [])
         del self._data[:end]
         return True
 
