@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from control_flow.actors import Actor, EntranceActor, ExitActor, GatherActor, KernelActor, RemoteActor, SwitchActor
 from control_flow.errors import Line
-from control_flow.graph import Function
+from control_flow.graph import Call, Function
 from control_flow.passes.lowering import Block, Site, Target
 from control_flow.syntax import line_of
 
@@ -41,7 +41,7 @@ class ControlNodeScheduler:
         self._ids = ids
         self._host_for = host_for
 
-    def add(self, function: Function, blocks: list[Block], kernels: Kernels, may_fork: bool) -> None:
+    def add(self, function: Function, blocks: list[Block], kernels: Kernels, may_fork: Callable[[Call], bool]) -> None:
         original = function.original
 
         def line(number: int) -> Line:
@@ -55,7 +55,7 @@ class ControlNodeScheduler:
                 call = target.call
                 parts = len(call.targets) if call.unpacks else None
                 self.set.actors[id] = GatherActor(
-                    line(line_of(call.at)), id, ids[target.then], parts, call.tail, call.forks and may_fork
+                    line(line_of(call.at)), id, ids[target.then], parts, call.tail, call.forks and may_fork(call)
                 )
         for block, (code, variables) in zip(blocks, kernels.blocks, strict=True):
             candidates = [ids[target] for target in block.exits]

@@ -28,6 +28,7 @@ from ray_runtime.runs import Closed, Gate, Run
 from ray_runtime.transport.endpoint import Endpoint
 
 _DIFFERS = "an actor died, and the replayed stream did not repeat the items that had been delivered"
+_MOST_READS_OF_OUTPUT = 512  # ahead of a result: enough to empty a link, but another run may never stop printing
 T = TypeVar("T")
 
 
@@ -64,6 +65,7 @@ class Dispatcher:
         self.is_closed = False
         self._outbox: dict[int, list[messages.Message]] = {}
         self._to_tell: set[int] = set()  # hosts that must hear which runs have ended
+        self._saw_output = False
         self._arrived: list[messages.Done | messages.Item] = []
         endpoint.on_messages = self._on_messages
         self.thread = DriverThread(target=self._serve, name="ray-runtime-driver", daemon=True)
@@ -187,6 +189,10 @@ class Dispatcher:
     def _end_round(self) -> float | None:
         """Returns how long the thread may sleep."""
         if self._arrived:  # after the whole round, so that what a run printed comes before its result
+            for _ in range(_MOST_READS_OF_OUTPUT * self._saw_output):
+                if not self.endpoint.drain(0):
+                    break
+            self._saw_output = False
             self._arrived.reverse()
             while self._arrived:
                 self._on_arrival(self._arrived.pop())
@@ -257,6 +263,7 @@ class Dispatcher:
                 case messages.Effect() if run := self.in_flight.get(message.run) or self.stopped.get(message.run):
                     run.effect = run.effect or message.op
                 case messages.Output():
+                    self._saw_output = True
                     _show(message.stream, self.endpoint.unpack(message.content))
                 case messages.Ended():
                     self.roster.hear(sender, message.horizon)

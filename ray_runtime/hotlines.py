@@ -24,7 +24,7 @@ SPIN = 0.0005  # seconds that a caller polls for its answer, if the last one cam
 
 
 @dataclass(eq=False)
-class _Line:
+class _Hotline:
     member: Member
     life: Life
     endpoint: Endpoint
@@ -43,7 +43,7 @@ class Hotlines:
         self._fleet = dispatcher.fleet
         self._on_broken = on_broken
         self._spin = SPIN if dispatcher.fleet.launcher.has_own_processes else 0.0  # a thread would want the GIL
-        self._idle: dict[Member, _Line] = {}  # whoever takes one out owns it
+        self._idle: dict[Member, _Hotline] = {}  # whoever takes one out owns it
         self._opened: dict[Member, Life] = {}
 
     def run(self, run: Run, reply: Reply) -> bool:
@@ -56,11 +56,11 @@ class Hotlines:
                 call = dispatcher.start_alone(run, line.endpoint.own.host)
             line.endpoint.send(line.member.index, [call])
             self._wait(line, reply)
-            self._put_back(line)
+            done, line = line, None  # once it is back, it may be another thread's
+            self._put_back(done)
         except BaseException:
             self._opened.clear()
             if line is not None:
-                self._idle.pop(line.member, None)
                 line.endpoint.close()
             raise
         return True
@@ -70,7 +70,7 @@ class Hotlines:
             while True:
                 self._idle.popitem()[1].endpoint.close()
 
-    def _wait(self, line: _Line, reply: Reply) -> None:
+    def _wait(self, line: _Hotline, reply: Reply) -> None:
         patience, began, line.caller = self._dispatcher.timeout, time.perf_counter(), get_ident()
         reply.wake = line.ring
         while not reply.is_settled:
@@ -78,7 +78,7 @@ class Hotlines:
                 self._dispatcher.endpoint.wake()  # it fell asleep before there was this deadline to keep
         line.spin = self._spin if time.perf_counter() - began < SPIN else 0.0
 
-    def _take(self, run: Run) -> _Line | None:
+    def _take(self, run: Run) -> _Hotline | None:
         member = self._fleet.members[run.home]
         line = self._idle.pop(member, None)
         if line is not None:
@@ -96,11 +96,11 @@ class Hotlines:
         endpoint.on_messages, endpoint.on_broken = self._dispatcher.on_answer, self._on_broken
         with contextlib.suppress(Died):
             if self._fleet.connect(endpoint, member, life):
-                self._put_back(_Line(member, life, endpoint))
+                self._put_back(_Hotline(member, life, endpoint))
                 return
         endpoint.close()
 
-    def _put_back(self, line: _Line) -> None:
+    def _put_back(self, line: _Hotline) -> None:
         if self._idle.setdefault(line.member, line) is not line:
             line.endpoint.close()
         if self._dispatcher.is_closed:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any
 
 from control_flow.actors import ExitActor, SwitchActor
@@ -28,6 +30,7 @@ from ray_runtime.plan import Entry, HostPlan, Plan
 from ray_runtime.survey import Survey
 
 _COMPILER_STACK = 20_000  # a long `elif` chain is a deep tree
+_AWAY = object()
 
 
 @dataclass
@@ -180,18 +183,36 @@ class _Compilation:
             return all(is_here(c) and self.plan.routes[c.key].index not in batched for c in call.candidates)  # type: ignore[union-attr]
 
         alone = all(route.host == host.index and route.index not in batched for route in routes)
+
+        def may_fork(call: Call) -> bool:
+            """A function that never leaves this place has nothing to wait for."""
+            return not alone and not all(function_of(callee) in self_contained for callee in call.candidates)
+
+        self_contained = self._self_contained(lambda op: is_here(op) and self.plan.routes[op.key].index not in batched)
         scheduler = ControlNodeScheduler(self.plan.actor_ids, lambda actor, f: self._own_host(host, actor, f))
         for function in self._functions_at(host, programs):
             fuse(function.body, is_local, alone)
             placement = place_values(function, lambda call: any(map(is_here, call.candidates)))
             mark_releases(function)
             blocks = lower(function.body)
-            scheduler.add(function, blocks, build_kernels(function, placement, blocks), may_fork=not alone)
+            scheduler.add(function, blocks, build_kernels(function, placement, blocks), may_fork)
             host.functions.append(function)
             host.arrows += arrows_of(function, placement, host.index, self.plan.routes)
         host.control.append(actors := scheduler.validated())
         for id, index in actors.away.items():
             self.plan.hosts[index].lone_actors[id] = actors.actors[id]
+
+    def _self_contained(self, is_local: Callable[[OpSpec], bool]) -> set[FunctionType]:
+        """The functions that reach only local ops, through any depth of calls."""
+        callers: defaultdict[Any, list[FunctionType]] = defaultdict(list)
+        for function, callees in self.module.callees.items():
+            for callee in callees:
+                leaves = not is_local(callee) if isinstance(callee, OpSpec) else getattr(callee, "place", None)
+                callers[_AWAY if leaves else function_of(callee)].append(function)
+        leaving = callers.pop(_AWAY, [])
+        for function in leaving:
+            leaving += callers.pop(function, [])
+        return self.module.callees.keys() - leaving
 
     def _functions_at(self, host: HostPlan, programs: list[ProgramSpec]) -> list[Function]:
         """Those that share this place's heap."""

@@ -15,6 +15,7 @@ from control_flow.messages import DRIVER, Packed
 from control_flow.specs import InstanceSpec, OpSpec, ProgramSpec
 from op_kernels.identity import own, size_of
 from ray_runtime.adoption import undone_on_error
+from ray_runtime.direct_runs import DirectRun
 from ray_runtime.dispatcher import Dispatcher
 from ray_runtime.fleet import Fleet, Member
 from ray_runtime.hotlines import Hotlines
@@ -30,7 +31,6 @@ from ray_runtime.survey import Survey
 from ray_runtime.transport.codec import Codec, unsendable
 from ray_runtime.transport.endpoint import DRIVER_SERIAL, Address, Endpoint
 from ray_runtime.transport.wire import Packet
-from ray_runtime.visits import Visit
 from ray_runtime.watchdog import Watchdog
 from ray_runtime.worker import Settings, Worker
 
@@ -67,7 +67,7 @@ class Session:
         self.hotlines = Hotlines(self.dispatcher, self._on_broken)
         self._watchdog = Watchdog(self.dispatcher, self.recovery)
         self._entries: dict[str, Entry] = {}  # those of the plan whose actors are ready
-        self._allows_visits = options.mode == "inline" and options.fuse and options.timeout is None
+        self._runs_models_directly = options.mode == "inline" and options.fuse and options.timeout is None
         self.is_closed = False
         self._closing = threading.RLock()  # a signal handler may close too
         self._pid = os.getpid()
@@ -103,8 +103,8 @@ class Session:
 
     def run(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any], owner: Any) -> Any:
         self.check_open()
-        if self._allows_visits and (host := self._host_to_visit(entry)):
-            return Visit(host, lambda: self.is_closed).run(entry, args, kwargs)
+        if self._runs_models_directly and (host := self._host_of_model(entry)):
+            return DirectRun(host, lambda: self.is_closed).run(entry, args, kwargs)
         run = self._new_run(entry, args, kwargs, reply := Reply(), owner)
         try:
             if run.size > self._codec.inline_limit or not self.hotlines.run(run, reply):
@@ -195,7 +195,7 @@ class Session:
 
         return InlineLauncher(self) if options.mode == "inline" else ProcessLauncher(self)
 
-    def _host_to_visit(self, entry: Entry) -> Host | None:
+    def _host_of_model(self, entry: Entry) -> Host | None:
         if isinstance(entry.target, OnnxModel) and len(entry.hosts) == 1 and not self.hotlines.is_tapped:
             member = self.fleet.members[entry.route.host]
             if (handle := member.life.handle) is not None and member.is_up:

@@ -51,6 +51,8 @@ class Worker:
         self.codec = Codec(settings.inline_limit)
         self.endpoint = Endpoint(Address(settings.host, settings.serial, node), settings.secret, self.codec, carrier)
         self.endpoint.on_broken = self._on_broken
+        if carrier is not None:
+            self.codec.on_large = carrier.expect
         self.listener = Listener(settings.secret, ip, self.endpoint.adopt) if settings.uses_links else None
         self.clock = Clock(time.perf_counter)
         self.host: Host
@@ -112,6 +114,7 @@ class Worker:
             [Line(f.f_code.co_filename, n, f.f_code.co_name) for f, n in traceback.walk_stack(frame)] if frame else []
         )
         jobs = [job for job in list(self.host.issuer.awaited.values()) if job.run == run]
+        jobs = [job for job in jobs if not job.chain or job.chain[-1:] == [job]]  # the others may have ended
         users = [line for line in stack[::-1] if not is_ours(line.file) and line.file != threading.__file__]
         return users, [(job.op, job.line) for job in jobs]
 

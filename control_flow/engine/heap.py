@@ -19,6 +19,7 @@ from control_flow.engine.records import FORKED, HEAP, HELD, PACKED, PENDING, SHA
 from control_flow.messages import PACK, READ
 
 _DEEPEST_PACK = 8
+_MOST_CHECKED = 64  # items of a container
 _PLAIN: list[Iterable[Any]] = [[], (), range(0), {}, {}.values(), {}.items(), ndarray(1), "", "é", b"", set()]
 _PLAIN += [reversed([]), reversed(()), deque(), OrderedDict()]
 _PLAIN_ITERATORS = frozenset(type(iter(sample)) for sample in _PLAIN)
@@ -139,6 +140,19 @@ class Heap(Fiber):
             return getrefcount(box[0]) == SOLE
         boundary = self.host.boundary
         return kind is Cell or kind in boundary.atoms or (kind is ndarray and boundary.is_sole(box, 0))
+
+    def is_inert(self, value: Any, steps: tuple[str | None, ...]) -> bool:
+        """Whether looking into what these attributes and items of a value lead to leaves it as it is."""
+        while value.__class__ is Cell and value.state not in (PENDING, FORKED):
+            value = value.value
+        kind = type(value)
+        if kind is ndarray or kind is Cell or kind in self.host.boundary.atoms:
+            return True
+        if steps and steps[0] is not None:
+            return self.is_inert(getattr(value, "__dict__", {}).get(steps[0], self), steps[1:])
+        if kind not in (list, tuple, dict) or (steps and len(value) > _MOST_CHECKED):
+            return False
+        return not steps or all(self.is_inert(item, steps[1:]) for item in (value.values() if kind is dict else value))
 
     @staticmethod
     def with_item(container: Any, index: Any, value: Any) -> Any:

@@ -22,9 +22,8 @@ from control_flow.graph import (
     Statement,
     Unpack,
 )
+from control_flow.passes.touches import HIDDEN_STATE, names_touched_by
 from control_flow.syntax import bound, inputs, needed, strict_source, subtrees
-
-_HIDDEN_STATE = "#"  # of iterators, and of objects whose methods only look like an array's
 
 
 def overlap(function: Function) -> None:
@@ -50,9 +49,9 @@ def _calls_first(region: Region, known: dict[ast.AST, str]) -> Region:
     for node in region:
         source = strict_source(node)
         reads, looks, writes = set(inputs(node)), set(needed(source)), {*node.outputs, *bound(source)}
-        touches = {name for part in subtrees(*source) for name in _touched_by(part, known)}
+        touches = {name for part in subtrees(*source) for name in names_touched_by(part, known)}
         if isinstance(node, Call) and not node.only_ops:
-            touches.add(_HIDDEN_STATE)
+            touches.add(HIDDEN_STATE)
         if not _is_movable(node):
             ordered += [*waiting, node]
             waiting, read, written, touched = [], set(), set(), set()
@@ -66,20 +65,6 @@ def _calls_first(region: Region, known: dict[ast.AST, str]) -> Region:
         if isinstance(node, Call) or (isinstance(node, Bind | Pack | Unpack) and reads & results):
             results |= writes
     return ordered + waiting
-
-
-def _touched_by(part: ast.AST, known: dict[ast.AST, str]) -> list[str]:
-    """Looking can advance an iterator, fill a defaultdict, or call a method that is only named like an array's."""
-    match part:
-        case ast.Subscript(value=ast.Name(id=name)) if not isinstance(part.slice, ast.Constant | ast.Slice):
-            return [name]
-        case ast.Compare(ops=[ast.In() | ast.NotIn()]):
-            return needed(part.comparators)
-        case ast.comprehension() | ast.Starred():
-            return [_HIDDEN_STATE, *needed([part])]
-        case ast.Call() if "." not in known.get(part.func, "") and known.get(part.func) not in ("int", "float", "len"):
-            return [_HIDDEN_STATE, *needed(part.args)]
-    return []
 
 
 def _is_movable(node: Node) -> bool:

@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from control_flow.engine.records import SOLE
 from op_kernels.value_kinds import ATOMS, Watch, everything_in, kind_of, rebuild
 
 Array = np.ndarray[Any, Any]
 
+_FLAT = ATOMS | {ndarray}
 BORROW_FROM = 16 * 1024  # below this many bytes a copy costs about what a view does
 _HAND_OVER_FROM = 64 * 1024  # likewise, for the cost of `hand_over`
-_SOLE = 2  # the reference count of `box[key]` when only the box holds it
 
 
 class _HandedOver:
@@ -49,12 +50,14 @@ def own(value: Any) -> Any:
 
 def take(box: Any, key: Any) -> Any:
     """`box[key]`, for a caller that is done with the box: moved if nobody else holds it, else copied."""
-    if getrefcount(box[key]) != _SOLE:
+    if getrefcount(box[key]) != SOLE:
         return own(box[key])
     value = box[key]
     kind = type(value)
     if kind is ndarray:
         return value if value.flags.carray and (value.base is None or _has_sole_base(value)) else value.copy()
+    if kind is tuple and _FLAT.issuperset(map(type, value)):  # the usual result of several values
+        return tuple([take(value, index) for index in range(len(value))])
     return value if kind in ATOMS else rebuild(kind_of(kind), value, take)
 
 
@@ -62,7 +65,7 @@ def is_sole(box: Any, key: Any) -> bool:
     """Whether `box[key]` is an array, or a plain container of them, that nobody else can reach."""
     if type(box[key]) in ATOMS:
         return True
-    if getrefcount(box[key]) != _SOLE:
+    if getrefcount(box[key]) != SOLE:
         return False
     value = box[key]
     if type(value) is ndarray:
@@ -101,7 +104,7 @@ def _own_item(box: Any, key: Any) -> Any:
 
 
 def _has_sole_base(view: Array) -> bool:
-    if getrefcount(view.base) != _SOLE:
+    if getrefcount(view.base) != SOLE:
         return False
     base: Any = view.base
     if type(base) is _HandedOver:

@@ -14,6 +14,7 @@ from control_flow.graph import TEMPORARY, Effect, Function, Node, Region
 from control_flow.passes import lowering
 from control_flow.passes.lowering import Block, Jumps, Target
 from control_flow.passes.placement import Placement
+from control_flow.passes.touches import paths_touched_by
 from control_flow.syntax import (
     DEFERRED,
     children,
@@ -60,9 +61,8 @@ def fill_expression(text: str, **holes: Any) -> ast.expr:
     return fill(text, **holes)[0].value  # type: ignore[attr-defined,no-any-return]
 
 
-_IF_BOUND = "try:\n BODY\nexcept _rr.UNBOUND:\n pass"
 _HOLD = "_rr_args = [X]; X = None; X = _rr.hold(_rr_args)"
-_IS_PRIVATE = "_rr_args = [X]; X = None; _rr_read = _rr.is_private(_rr_args); X = _rr_args.pop()"
+_IS_PRIVATE = "if _rr_waits: _rr_args = [X]; X = None; _rr_waits = _rr.is_private(_rr_args); X = _rr_args.pop()"
 _PAUSE = "if _rr_clock.due: _rr.pause()"
 _PREPARE = {
     Effect.SLOW: "if _rr.unsettled: _rr.flush()",
@@ -134,7 +134,7 @@ class BlockWriter:
             case graph.Return():
                 return fill("_rr.result = X", X=items[0]) + self._leave(None)
             case graph.Hold():
-                return fill(_IF_BOUND, BODY=fill(_HOLD, X=target))
+                return _if_bound([target], fill(_HOLD, X=target))
             case graph.Append() if self.eager:
                 return fill("L.append(X)", L=items[0], X=items[1])
             case graph.Append():
@@ -153,20 +153,25 @@ class BlockWriter:
         """The expression becomes a function of its variables' present values, those to fetch coming first."""
         fetched, source = self.placement.fetches[node], self._source(node.expr)
         own = [name for name in needed([node.expr]) if name in self.function.variables]
+        at_once = self._prepare(node) + fill("T = X", T=node.target, X=source)
         if self.eager or self.placement.lazy.isdisjoint(own):
-            return self._prepare(node) + fill("T = X", T=node.target, X=source)
+            return at_once
         names = [*fetched, *(name for name in own if name not in fetched)]
         signature = ast.arguments([], [ast.arg(name) for name in ("_rr", *names)], None, [], [], None, [])
         values, count = ast.List([*map(load, names)], ast.Load()), ast.Constant(len(fetched))
         function, window = ast.Lambda(signature, source), ast.Constant(node.window)
         later = fill("T = _rr.defer(F, X, N, W)", T=node.target, F=function, X=values, N=count, W=window)
-        at_once = self._prepare(node) + fill("T = X", T=node.target, X=source)
-        if isinstance(node, graph.Update):
-            later = [*fill(_IS_PRIVATE, X=node.target), ast.If(load("_rr_read"), later, at_once)]
-        # A variable that the expression does not get to may be unbound.
-        bound = fill("try:\n X\nexcept _rr.UNBOUND:\n BODY", X=values, BODY=at_once)
-        bound[0].orelse = later  # type: ignore[attr-defined]
-        return bound
+        return [*self._may_wait(node, own), ast.If(load("_rr_waits"), later, at_once)]
+
+    def _may_wait(self, node: graph.Defer, own: list[str]) -> Code:
+        """Whether there is a cell to wait for, and nobody could tell. A variable that is not reached may be unbound."""
+        paths = paths_touched_by(node.expr, self.function.known_callees)
+        lazy = [fill_expression("X.__class__ is _rr.LAZY", X=name) for name in own if name in self.placement.lazy]
+        inert = [fill_expression("_rr.is_inert(X, P)", X=name, P=ast.Constant(steps)) for name, steps in paths]  # type: ignore[arg-type]
+        test = ast.BoolOp(ast.And(), [ast.BoolOp(ast.Or(), [*lazy, ast.Constant(False)]), *inert, ast.Constant(True)])
+        code = fill("_rr_waits = T", T=test)
+        code += fill(_IS_PRIVATE, X=node.target) if isinstance(node, graph.Update) else []
+        return fill("_rr_waits = False") + _if_bound([*own, *(name for name, _ in paths)], code)
 
     def _call(self, call: graph.Call, text: str) -> Code:
         items = [self._source(item) for item in call.items]
@@ -231,8 +236,8 @@ class BlockWriter:
 
     def _fetch(self, names: list[str]) -> Code:
         steps = ["_rr.want(X)"] * (len(names) > 1) + ["X = _rr.force(X)"]
-        checks = (fill(f"if X.__class__ is _rr.LAZY: {step}", X=name) for step in steps for name in names)
-        return [statement for check in checks for statement in fill(_IF_BOUND, BODY=check)]
+        checks = ((name, fill(f"if X.__class__ is _rr.LAZY: {step}", X=name)) for step in steps for name in names)
+        return [statement for name, check in checks for statement in _if_bound([name], check)]
 
     def _release(self, node: Node) -> Code:
         code = []
@@ -240,7 +245,7 @@ class BlockWriter:
             if name.startswith(TEMPORARY):
                 code += fill("X = None", X=name)
             else:
-                code += fill(_IF_BOUND, BODY=fill("if X.__class__ in _rr.RELEASED: X = None", X=name))
+                code += _if_bound([name], fill("if X.__class__ in _rr.RELEASED: X = None", X=name))
         return code
 
     def _leave(self, target: Target) -> Code:
@@ -296,6 +301,12 @@ class BlockWriter:
         forced = fill_expression("_rr.force(X)", X=read.variable)
         plain = rewrite(tree, lambda part: forced if isinstance(part, ast.Name) and part.id == read.variable else None)
         return fill_expression(_READ, X=read.variable, READ=request, PLAIN=plain)
+
+
+def _if_bound(names: list[str], code: Code) -> Code:
+    """Only the loads are guarded: the code may evaluate what was deferred, and that may raise a `NameError` too."""
+    loads: Code = [ast.Expr(load(name)) for name in names]
+    return [ast.Try(loads, [ast.ExceptHandler(fill_expression("_rr.UNBOUND"), None, [ast.Pass()])], code, [])]
 
 
 def _targets(node: graph.Move) -> ast.expr:

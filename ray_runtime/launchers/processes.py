@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import itertools
 import os
 import pickle
@@ -23,6 +24,7 @@ from ray_runtime.process_setup import THREAD_VARIABLES
 from ray_runtime.worker import Settings, Worker
 
 _BOOT = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
+_TIOCNOTTY = 0x5422 if sys.platform == "linux" else 0x20007471  # which `termios` lacks
 
 
 class _Child:
@@ -102,9 +104,16 @@ class ProcessLauncher(Launcher):
         return _Child(seat, settings, self.events, self.janitor)
 
 
+def _leave_the_terminal() -> None:
+    """Or a prompt would stop this process. A new session would do too, but Linux then ignores most of its yields."""
+    with contextlib.suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        fcntl.ioctl(terminal, _TIOCNOTTY)
+
+
 def serve(descriptor: int) -> None:
     """The child's main thread: answers requests until the driver goes, however it goes."""
     os.set_inheritable(descriptor, False)
+    _leave_the_terminal()
     pipe, lock = Connection(descriptor), threading.Lock()
 
     def answer(number: int, method: str, args: tuple[Any, ...]) -> None:

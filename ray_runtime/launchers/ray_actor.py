@@ -10,11 +10,11 @@ from typing import Any
 
 import ray
 
-from ray_runtime.launchers.ray_carrier import MOST_STREAMS, RayCarrier
+from ray_runtime.launchers.ray_carrier import MOST_FEEDS, RayCarrier
 from ray_runtime.transport.wire import Packet
 from ray_runtime.worker import Settings, Worker
 
-CONCURRENCY = 8 + MOST_STREAMS  # threads for requests; one waits in `pull`
+CONCURRENCY = 8 + MOST_FEEDS  # threads for requests; one waits in `pull`
 _LONGEST_CAUSE = 700
 _TRACEBACK = "Traceback (most recent call last):"
 _COLOURS = re.compile(r"\x1b\[\d+m")
@@ -52,15 +52,15 @@ class OpActor:
         return getattr(self._worker, method)(*args)
 
     def deliver(self, sender: int, invites: bool, number: int, body: bytes, *buffers: Any) -> None:
-        """`invites` says that the sender would rather stream such packets."""
+        """`invites` says that the sender would rather feed such packets."""
         self._worker.deliver(sender, Packet(number, body, list(buffers)))
         if invites:
             follower = threading.Thread(target=self._follow, args=(sender,), name="ray-runtime-follow", daemon=True)
             if self._followed.setdefault(sender, follower) is follower:
                 follower.start()
 
-    def stream_to(self, serial: int) -> Iterator[Packet]:
-        yield from self._carrier.stream_to(serial)
+    def feed_to(self, serial: int) -> Iterator[Packet]:
+        yield from self._carrier.feed_to(serial)
 
     def pull(self) -> list[Packet]:
         """The driver is no actor, so it keeps one of these calls waiting. That is also how it sees a death."""
@@ -71,7 +71,7 @@ class OpActor:
         peer = self._worker.endpoint.peers.get(sender)
         try:
             if peer is not None and (address := peer.address) is not None:
-                for item in address.handle.stream_to.remote(self._worker.settings.serial):
+                for item in address.handle.feed_to.remote(self._worker.settings.serial):
                     self._worker.deliver(sender, ray.get(item))
                     del item  # or its tensors would stay in the store until the next came
         except Exception as error:

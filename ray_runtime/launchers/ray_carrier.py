@@ -17,18 +17,18 @@ from typing import Any
 import ray
 
 from control_flow.messages import DRIVER
-from ray_runtime.transport.endpoint import DRIVER_SERIAL, Address
+from ray_runtime.transport.endpoint import Address
 from ray_runtime.transport.wire import Packet
 
-MOST_STREAMS = 4  # each keeps one of its actor's threads
-_STREAMED_FROM = 2**18  # bytes; Ray would keep a small item out of the store
+MOST_FEEDS = 4  # each keeps one of its actor's threads
+_FED_FROM = 2**18  # bytes; Ray would keep a small item out of the store
 _IDLE_SECONDS = 1.0
-_LONGEST_STREAM = 10_000  # items; Ray keeps a record of each until the stream ends
+_LONGEST_FEED = 10_000  # items; Ray keeps a record of each until the feed ends
 _PIECE = 2**20  # Ray starts six threads to copy a longer buffer,
 _THREADS_PAY_FROM = 2**25  # which takes longer than the copy below this size
 
 
-class _Stream:
+class _Feed:
     """The packets for one receiver. Sending waits until Ray has the packet, or the next op could hold the GIL."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class _Stream:
 
     def __iter__(self) -> Iterator[Packet]:
         try:
-            for _ in range(_LONGEST_STREAM):
+            for _ in range(_LONGEST_FEED):
                 yield self._packets.get(timeout=_IDLE_SECONDS)
                 self._stored.set()
         except queue.Empty:
@@ -69,15 +69,15 @@ class RayCarrier:
         self._on_failure = on_failure
         self._stored: dict[tuple[int, int], tuple[Any, Any]] = {}
         self._receivers: Counter[int] = Counter()  # of each buffer, by its address
-        self._streams: dict[int, _Stream] = {}  # by the receiver's serial number
-        self._free_threads = threading.Semaphore(MOST_STREAMS)
+        self._feeds: dict[int, _Feed] = {}  # by the receiver's serial number
+        self._free_threads = threading.Semaphore(MOST_FEEDS)
 
     def expect(self, buffer: Any) -> None:
         self._receivers[buffer.address] += 1
 
     def carry(self, sender: int, to: Address, packet: Packet) -> None:
-        suits_a_stream = sender != DRIVER_SERIAL and to.host != DRIVER and self._is_for_one(packet.buffers)
-        if suits_a_stream and self._stream(to, packet):
+        suits_a_feed = to.host != DRIVER and self._is_for_one(packet.buffers)
+        if suits_a_feed and self._feed(to, packet):
             return
         parts = [self._put(buffer, to) if len(buffer) > self._inline_limit else buffer for buffer in packet.buffers]
         if to.host == DRIVER:
@@ -88,17 +88,17 @@ class RayCarrier:
             if outcome.exception() is not None:
                 self._on_failure(to.serial, outcome.exception())
 
-        invites = suits_a_stream and len(self._streams) < MOST_STREAMS
+        invites = suits_a_feed and len(self._feeds) < MOST_FEEDS
         to.handle.deliver.remote(sender, invites, packet.number, packet.body, *parts).future().add_done_callback(check)
 
-    def stream_to(self, serial: int) -> Iterator[Packet]:
+    def feed_to(self, serial: int) -> Iterator[Packet]:
         """Ends once it has been idle for a while, or at once if too many others are open."""
         if self._free_threads.acquire(blocking=False):
             try:
-                stream = self._streams[serial] = _Stream()
-                yield from stream
+                feed = self._feeds[serial] = _Feed()
+                yield from feed
             finally:
-                del self._streams[serial]
+                del self._feeds[serial]
                 self._free_threads.release()
 
     def forget(self) -> None:
@@ -109,11 +109,11 @@ class RayCarrier:
 
     def _is_for_one(self, buffers: list[Any]) -> bool:
         """An item is one object, so with several buffers each would keep the others in the store."""
-        return len(buffers) == 1 and len(buffers[0]) >= _STREAMED_FROM and self._receivers[buffers[0].address] == 1
+        return len(buffers) == 1 and len(buffers[0]) >= _FED_FROM and self._receivers[buffers[0].address] == 1
 
-    def _stream(self, to: Address, packet: Packet) -> bool:
-        stream, (buffer,) = self._streams.get(to.serial), packet.buffers
-        is_sent = stream is not None and stream.send(Packet(packet.number, packet.body, [_for_the_store(buffer)]))
+    def _feed(self, to: Address, packet: Packet) -> bool:
+        feed, (buffer,) = self._feeds.get(to.serial), packet.buffers
+        is_sent = feed is not None and feed.send(Packet(packet.number, packet.body, [_for_the_store(buffer)]))
         self.store_bytes += len(buffer) * is_sent
         return is_sent
 

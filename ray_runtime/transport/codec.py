@@ -94,7 +94,7 @@ class Codec:
         form, pack = trees.form_of(container.__class__), self.pack_or_raise
         assert form is not None
         items = trees.items_of(container)
-        return Tree(form, [pack(i, to, met) if type(i) in trees.LEAVES else self._tree(i, to, met) for i in items])
+        return Tree(form, [pack(i, to, met) if trees.is_leaf(i) else self._tree(i, to, met) for i in items])
 
     def _grown(self, tree: Tree) -> Any:
         items = [item if type(item) in _ARE_THEMSELVES else self.unpack(item) for item in tree.items]

@@ -64,8 +64,6 @@ class Endpoint:
     def __init__(self, own: Address, secret: bytes, codec: Codec, carrier: Carrier | None) -> None:
         self.own = own
         self.carrier = carrier
-        if carrier is not None:
-            codec.on_large = carrier.expect
         self.pack = codec.pack
         self.unpack = codec.unpack
         self.on_messages: Callable[[int, list[Any]], None] = lambda sender, messages: None

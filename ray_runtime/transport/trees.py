@@ -12,7 +12,8 @@ from ray_runtime import pickling
 
 _MOST_ITEMS = 512  # at all depths, so a value with a cycle is pickled
 _LONGEST = 96  # a long list of numbers is pickled faster
-LEAVES = ATOMS | {ndarray}
+_CONTAINER, _BYTES_AN_ITEM = 4, 32  # what a container, and its class's pickle, count as in items
+_SCALARS = ATOMS - {bytes, complex, range}
 _LIST, _TUPLE, _DICT = range(3)
 _BUILT_IN: dict[type, int] = {list: _LIST, tuple: _TUPLE, dict: _DICT}
 _SEQUENCES, _SIZED = (list, tuple), (list, tuple, dict)
@@ -40,14 +41,19 @@ def is_tree(value: Any) -> bool:
     room, containers = _MOST_ITEMS, [value]
     for container in containers:
         kind: Any = type(container)
-        if form_of(kind) is None:
+        if (form := form_of(kind)) is None:
             return False
         count = len(container) if isinstance(container, _SIZED) else len(vars(container))
-        room -= count
+        room -= count + _CONTAINER + (len(form) // _BYTES_AN_ITEM if isinstance(form, bytes) else 0)
         if room < 0 or count > _LONGEST:
             return False
-        containers += [item for item in items_of(container) if type(item) not in LEAVES]
+        containers += [item for item in items_of(container) if not is_leaf(item)]
     return True
+
+
+def is_leaf(item: Any) -> bool:
+    """Whether it needs no pickle of its own."""
+    return type(item) in _SCALARS or (type(item) is ndarray and item.dtype.type in _SCALARS)
 
 
 def items_of(container: Any) -> Any:

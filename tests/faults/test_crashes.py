@@ -44,7 +44,7 @@ def test_random_kills_lose_no_run(runtime, mode, fuse, kills):
         kill(rt, rng.choice("ab"))
         for row, future in zip(inputs, futures, strict=True):
             np.testing.assert_array_equal(future.result(PATIENCE), climb(*row))
-    assert rt.run(1, 2) == 10
+        assert rt.run(1, 2) == 10  # the others may have ended before the kill
     assert rt.stats()["restarts"] == kills
 
 

@@ -1,5 +1,7 @@
 """A lone `run` on a warm runtime bypasses the driver's thread, and must behave like any other."""
 
+import io
+import time
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import numpy as np
@@ -44,6 +46,18 @@ def test_what_a_run_prints_comes_before_its_result(processes, capsys):
     for number in range(100):
         rt.run(1, lambda number=number: print(number))
         assert capsys.readouterr().out == f"{number}\n"
+
+
+def test_much_output_comes_before_its_result_too(processes, monkeypatch):
+    class SlowStream(io.StringIO):
+        def write(self, text):
+            time.sleep(1e-4)
+            return super().write(text)
+
+    rt = warm(processes(both), 1)
+    monkeypatch.setattr("sys.stdout", stream := SlowStream())
+    rt.run(1, lambda: [print("a line of some length" * 4) for _ in range(1000)])
+    assert stream.getvalue().count("\n") == 1000
 
 
 def test_an_error_reaches_the_caller(runtime, mode):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import CancelledError
+from contextvars import Context
 from types import FrameType
 from typing import Any
 
@@ -19,7 +20,7 @@ from op_kernels.python_op import caller
 from ray_runtime.plan import Entry
 
 
-class Visit:
+class DirectRun:
     """Takes the place of a strand, for a program whose every op is on one host."""
 
     def __init__(self, host: Host, is_cancelled: Callable[[], bool]) -> None:
@@ -27,15 +28,16 @@ class Visit:
         self._is_cancelled = is_cancelled
 
     def run(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        token = caller.set(self)
+        return Context().run(self._run, entry, args, kwargs)  # free of the caller's `np.errstate`, as an actor is
+
+    def _run(self, entry: Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        caller.set(self)
         try:
             box = [entry.target.function(*args, **kwargs)]
         except Exception as error:
             record(error, f'program `{entry.route.name}` (place "{entry.route.place}")')
             annotate(error)
             raise
-        finally:
-            caller.reset(token)
         return take(box, 0)
 
     def call_blocking(self, op: OpSpec, args: list[Any], keywords: tuple[str, ...], frame: FrameType) -> Any:

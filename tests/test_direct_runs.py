@@ -9,7 +9,7 @@ import ray_runtime as rr
 from faults.support import wait_until
 from onnx_models.support import f32, parse
 from op_kernels.region_kernel import KernelError
-from ray_runtime.visits import Visit
+from ray_runtime.direct_runs import DirectRun
 
 COUNT = """count (int64 n, float[2] x) => (y) <float[2] w = {1, 2}> {
     y = Loop(n, "", x) <body = b (int64 i, bool go, s) => (go, u) { u = Add(s, w) }>
@@ -34,8 +34,8 @@ def test_an_error_reads_the_same(runtime):
 
 
 def test_closing_ends_an_endless_loop(runtime, monkeypatch):
-    rt, calls, call = runtime(rr.load_onnx(parse(COUNT))), [], Visit.call_blocking
-    monkeypatch.setattr(Visit, "call_blocking", lambda *args: calls.append(1) or call(*args))
+    rt, calls, call = runtime(rr.load_onnx(parse(COUNT))), [], DirectRun.call_blocking
+    monkeypatch.setattr(DirectRun, "call_blocking", lambda *args: calls.append(1) or call(*args))
     with ThreadPoolExecutor() as pool:
         endless = pool.submit(rt.run, 2**62, [0, 0])
         wait_until(lambda: calls)

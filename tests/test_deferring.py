@@ -1,0 +1,78 @@
+"""What a loop does with its results may wait for later calls to start, but nobody may be able to tell."""
+
+import collections
+import itertools
+import types
+
+import pytest
+
+import ray_runtime as rr
+
+
+@rr.op
+def inc(x):
+    return x + 1
+
+
+class Running:
+    count = 0
+
+    def mean(self, value):
+        self.count += 1
+        return value / self.count
+
+
+def numbering():
+    return collections.defaultdict(itertools.count().__next__)
+
+
+def fills_a_defaultdict(xs):
+    numbers, ids = numbering(), {}
+    for x in xs:
+        ids[x] = numbers[inc(x) % 3]
+    size = len(numbers)
+    return size, ids
+
+
+def fills_one_in_a_comprehension(xs):
+    holder = types.SimpleNamespace(tables=[numbering()])
+    ids = [holder.tables[0][inc(x) % 3] for x in xs]
+    size = len(holder.tables[0])
+    return size, ids
+
+
+def calls_a_method_named_like_an_arrays(xs):
+    running = Running()
+    for x in xs:
+        mean = running.mean(inc(x))
+    count = running.count
+    return count, mean
+
+
+def advances_an_iterator(xs):
+    numbers, hits = iter(range(100)), []
+    for x in xs:
+        hit = inc(x) * 5 in numbers
+        hits.append(hit)
+    rest = len([*numbers])
+    return rest, hits
+
+
+@pytest.mark.parametrize(
+    "function",
+    [fills_a_defaultdict, fills_one_in_a_comprehension, calls_a_method_named_like_an_arrays, advances_an_iterator],
+)
+def test_a_look_that_changes_something_is_not_put_off(runtime, function):
+    assert runtime(rr.program(function, place="home")).run([0, 1, 2, 3]) == function([0, 1, 2, 3])
+
+
+def test_a_misspelt_name_is_an_error_when_it_is_reached_late(runtime):
+    @rr.program(place="home")
+    def program(xs):
+        total = 0
+        for x in xs:
+            total += inc(x) * scael  # noqa: F821
+        return total / len(xs)
+
+    with pytest.raises(NameError, match="scael"):
+        runtime(program, timeout=30).run([1, 2])
