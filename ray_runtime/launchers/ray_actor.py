@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import re
 import threading
@@ -11,6 +12,7 @@ from typing import Any
 import ray
 
 from ray_runtime.launchers.ray_carrier import MOST_FEEDS, RayCarrier
+from ray_runtime.transport.endpoint import Address
 from ray_runtime.transport.wire import Packet
 from ray_runtime.worker import Settings, Worker
 
@@ -69,15 +71,19 @@ class OpActor:
 
     def _follow(self, sender: int) -> None:
         peer = self._worker.endpoint.peers.get(sender)
+        if peer is not None and (address := peer.address) is not None and not self._read_feed(address):
+            gc.collect()  # Ray's errors leave the generator in a cycle, and with it a tensor in the store
+        del self._followed[sender]
+
+    def _read_feed(self, sender: Address) -> bool:
         try:
-            if peer is not None and (address := peer.address) is not None:
-                for item in address.handle.feed_to.remote(self._worker.settings.serial):
-                    self._worker.deliver(sender, ray.get(item))
-                    del item  # or its tensors would stay in the store until the next came
+            for item in sender.handle.feed_to.remote(self._worker.settings.serial):
+                self._worker.deliver(sender.serial, ray.get(item))
+                del item  # or its tensor would stay in the store until the next came
         except Exception as error:
-            self._report(sender, error)
-        finally:
-            del self._followed[sender]
+            self._report(sender.serial, error)
+            return False
+        return True
 
     def _report(self, serial: int, error: BaseException) -> None:
         self._worker.report(serial, undelivered(error))
