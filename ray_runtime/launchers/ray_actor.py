@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import re
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import ray
 
-from ray_runtime.launchers.ray_carrier import MOST_FEEDS, RayCarrier
-from ray_runtime.transport.endpoint import Address
+from ray_runtime.launchers.ray_carrier import MOST_PULLERS, RayCarrier
 from ray_runtime.transport.wire import Packet
 from ray_runtime.worker import Settings, Worker
 
-CONCURRENCY = 8 + MOST_FEEDS  # threads for requests; one waits in `pull`
+CONCURRENCY = 8 + MOST_PULLERS  # threads for requests; one waits in `pull`
 _LONGEST_CAUSE = 700
 _TRACEBACK = "Traceback (most recent call last):"
 _COLOURS = re.compile(r"\x1b\[\d+m")
@@ -54,15 +51,15 @@ class OpActor:
         return getattr(self._worker, method)(*args)
 
     def deliver(self, sender: int, invites: bool, number: int, body: bytes, *buffers: Any) -> None:
-        """`invites` says that the sender would rather feed such packets."""
+        """`invites` says that the sender would rather have such packets pulled."""
         self._worker.deliver(sender, Packet(number, body, list(buffers)))
         if invites:
             follower = threading.Thread(target=self._follow, args=(sender,), name="ray-runtime-follow", daemon=True)
             if self._followed.setdefault(sender, follower) is follower:
                 follower.start()
 
-    def feed_to(self, serial: int) -> Iterator[Packet]:
-        yield from self._carrier.feed_to(serial)
+    def pull_one(self, serial: int) -> Any:
+        return self._carrier.wait_for_packet(serial)
 
     def pull(self) -> list[Packet]:
         """The driver is no actor, so it keeps one of these calls waiting. That is also how it sees a death."""
@@ -70,20 +67,16 @@ class OpActor:
         return [waiting.get(), *(waiting.get() for _ in range(waiting.qsize()))]
 
     def _follow(self, sender: int) -> None:
-        peer = self._worker.endpoint.peers.get(sender)
-        if peer is not None and (address := peer.address) is not None and not self._read_feed(address):
-            gc.collect()  # Ray's errors leave the generator in a cycle, and with it a tensor in the store
-        del self._followed[sender]
-
-    def _read_feed(self, sender: Address) -> bool:
+        """Keeps a call waiting at the sender for as long as packets keep coming."""
+        address = self._worker.endpoint.peers[sender].address
         try:
-            for item in sender.handle.feed_to.remote(self._worker.settings.serial):
-                self._worker.deliver(sender.serial, ray.get(item))
-                del item  # or its tensor would stay in the store until the next came
+            while address and (packet := ray.get(address.handle.pull_one.remote(self._worker.settings.serial))):
+                self._worker.deliver(sender, packet)
+                del packet  # or its tensor would stay in the store until the next came
         except Exception as error:
-            self._report(sender.serial, error)
-            return False
-        return True
+            self._report(sender, error.with_traceback(None))
+        finally:
+            del self._followed[sender]
 
     def _report(self, serial: int, error: BaseException) -> None:
         self._worker.report(serial, undelivered(error))

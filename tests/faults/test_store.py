@@ -61,4 +61,4 @@ def test_a_tensor_is_stored_once_whichever_way_it_goes(runtime):
         before = rt.stats()["store_bytes"]
         np.testing.assert_array_equal(rt.run(x, count), spread(x, count))
         assert rt.stats()["store_bytes"] - before == 6 * x.nbytes
-        time.sleep(1.2 * (count == 2))  # the feeds end, and start again
+        time.sleep(1.2 * (count == 2))  # the readers stop pulling, and start again
