@@ -19,6 +19,7 @@ from ray_runtime.places import check_choice
 from ray_runtime.plan import Entry
 from ray_runtime.results import DriverThread, RunFuture, Stream, StreamSource
 from ray_runtime.session import MODES, Options, Session
+from ray_runtime.wording import counted
 
 MAP_WINDOW = 64  # runs that `map` keeps in flight
 _MAP_BYTES = 2**27  # of their arguments
@@ -183,7 +184,7 @@ class Runtime:
 
     def __repr__(self) -> str:
         count = len(self.actors)
-        state = f"{count} actor{'s' * (count != 1)}" if count else "closed"
+        state = counted(count, "actor") if count else "closed"
         return f"<Runtime of {repr(self._first).strip('<>')}: {self._session.options.mode}, {state}>"
 
     def _repr_html_(self) -> str:

@@ -180,7 +180,7 @@ class Endpoint:
         return bool(events)
 
     def close(self) -> None:
-        for link in {*self._links.values(), *(peer.link for peer in self.peers.values() if peer.link)}:
+        for link in {*self._links.values(), *(peer.link for peer in list(self.peers.values()) if peer.link)}:
             link.close()
         self._bell.close()
         self._clapper.close()
