@@ -97,5 +97,6 @@ def wait_until(holds, seconds=300, pause=0.05):
 def links_of_this_actor():
     """For each link to another actor, "unix" or the address at its far end."""
     (endpoint,) = (thing for thing in gc.get_objects() if type(thing).__name__ == "Endpoint")
-    sockets = [peer.link.socket for serial, peer in endpoint.peers.items() if serial and peer.link]
+    actors = [peer for peer in endpoint.peers.values() if peer.address and peer.address.host >= 0]
+    sockets = [peer.link.socket for peer in actors if peer.link]
     return sorted("unix" if sock.family == socket.AF_UNIX else sock.getpeername()[0] for sock in sockets)
