@@ -10,7 +10,6 @@ from functools import partial
 import click
 
 from benchmarks import calls, decoding, loops, memory, report, routing, scalars, scaling, solver, starting, stored
-from benchmarks.peers import NEVER_IDLE
 from benchmarks.rows import Row
 from benchmarks.timing import Figures, Timer, in_turns
 from ray_runtime.launchers import ray_cluster
@@ -68,8 +67,9 @@ def choose(rows: list[Row], patterns: Sequence[str], only: Sequence[str]) -> lis
 def measure(row: Row, timer: Timer, only: Sequence[str]) -> dict[str, Figures] | None:
     """None if any system fails or gives a wrong result. The other rows still run."""
     systems = {name: partial(measure_system, row, name, timer) for name in row.systems if not only or name in only}
+    alone = {peer.name for peer in row.peers if peer.alone}
     try:
-        figures = in_turns({name: system for name, system in systems.items() if name not in NEVER_IDLE})
+        figures = in_turns({name: system for name, system in systems.items() if name not in alone})
         return {name: figures.get(name) or system() for name, system in systems.items()}
     except Exception:
         traceback.print_exc()

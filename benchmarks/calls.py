@@ -14,7 +14,7 @@ import ray
 import ray_runtime as rr
 from benchmarks import peers
 from benchmarks.loops import increment
-from benchmarks.peers import ASYNCIO, TASKS
+from benchmarks.peers import ASYNCIO
 from benchmarks.rows import Limit, Peer, Row
 from benchmarks.timing import Figures, Timer, Work
 
@@ -123,7 +123,7 @@ def rows() -> Iterator[Row]:
     actor_call = Peer("actor call", one_actor_call, 3)
     yield Row("one-op", "One `rt.run` of one op", one_op, [actor_call])
     yield Row("blocking", "A blocking call, from a `try` block", blocking, [actor_call])
-    against = [Peer(TASKS, fib_tasks, 10), Peer(ASYNCIO, fib_driver, 5)]
+    against = [Peer("nested tasks", fib_tasks, 10, alone=True), Peer(ASYNCIO, fib_driver, 5)]
     yield Row("fib", f"`fib({FIB})`, its ops at two places: a run", fib_ours, against)
     limit = Limit("median", "seconds a run", 1.5 * NAP)
     yield Row("overlap", f"Three independent ops that each sleep {NAP} s", overlap, limits=[limit])

@@ -126,8 +126,8 @@ def rows() -> Iterator[Row]:
     against = [Peer("one process", functools.partial(one.one_process, 1), 1 / 1.15)]
     yield Row("decode", "distilgpt2 split in two: a token", one.ours, against, limits)
     against = [
-        Peer("unbatched", functools.partial(many.ours, "ray", batch=1), 2),
+        Peer("unbatched", functools.partial(many.ours, "ray", batch=1), 2, alone=True),
         Peer("one process", functools.partial(many.one_process, 2), 2),
-        Peer(SERVE, many.serve, 1),
+        Peer(SERVE, many.serve, 1, alone=True),
     ]
     yield Row("decode-16", "16 concurrent distilgpt2 decodes, split in two: a token", many.ours, against, limits)

@@ -110,8 +110,9 @@ class Loop:
         def chain(calls: list[Any], first: Any) -> Any:
             return functools.reduce(lambda node, call: call.bind(node), calls, first)
 
-        with peers.compiled_graph([increment] * len(self.places), chain, self.nbytes, self.options) as graph:
-            return timer.sample(run, self.work)
+        stages = [increment] * len(self.places)
+        with peers.compiled_graph(stages, chain, self.nbytes, self.options) as (graph, polling):
+            return timer.sample(run, self.work, polling)
 
 
 def ring_of(count: int) -> Loop:
@@ -126,7 +127,7 @@ def rows(nodes: Sequence[str]) -> Iterator[Row]:
         yield Row(f"loop-{key}", f"{title}{', object store' * (nbytes > MIB)}: an iteration", loop.ours, against)
         if nbytes <= MIB:
             loop = Loop(nbytes, iterations, nodes=nodes)
-            against = [Peer(GRAPH, loop.graph, over_graph), Peer(DRIVER, loop.driver)]
+            against = [Peer(GRAPH, loop.graph, over_graph, alone=True), Peer(DRIVER, loop.driver)]
             yield Row(
                 f"nodes-{key}", f"{title}, two nodes: an iteration", loop.ours, against, modes=[RAY], across_nodes=True
             )

@@ -5,16 +5,16 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import os
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
+import psutil
 import ray
 from ray.dag import InputNode
 
 DRIVER, ASYNCIO, GRAPH, SERVE = "driver loop", "asyncio driver", "Compiled Graph", "Ray Serve"
 DIRECT, PLAIN = "direct call", "plain Python"  # with the ops' checks and copies, and with no decorators at all
-DASK, TASKS = "Dask actors", "nested tasks"
-NEVER_IDLE = {GRAPH, SERVE, DASK, TASKS}  # they poll, or start processes, so nothing is timed while they exist
 
 
 @ray.remote(num_cpus=0)
@@ -25,14 +25,23 @@ class Caller:
     def call(self, *args: Any) -> Any:
         return self.function(*args)
 
+    def pid(self) -> int:
+        return os.getpid()
+
 
 @contextlib.contextmanager
 def actors(functions: Sequence[Callable[..., Any]], options: Sequence[dict[str, Any]] = ()) -> Iterator[list[Any]]:
     """The `call` method of one Ray actor for each function."""
+    with _started(functions, options) as started:
+        yield [actor.call for actor in started]
+
+
+@contextlib.contextmanager
+def _started(functions: Sequence[Callable[..., Any]], options: Sequence[dict[str, Any]]) -> Iterator[list[Any]]:
     started = [Caller.options(**o).remote(f) for f, o in zip(functions, options or [{}] * len(functions), strict=True)]
     try:
         ray.get([actor.__ray_ready__.remote() for actor in started])
-        yield [actor.call for actor in started]
+        yield started
     finally:
         for actor in started:
             ray.kill(actor)
@@ -44,16 +53,20 @@ def compiled_graph(
     connect: Callable[[list[Any], Any], Any],
     tensor_bytes: int = 0,
     options: Sequence[dict[str, Any]] = (),
-) -> Iterator[Any]:
-    """`connect` binds the actors' calls to the input. Each channel is one buffer that never has to grow."""
+) -> Iterator[tuple[Any, list[psutil.Process]]]:
+    """`connect` binds the actors' calls to the input. Each channel is one buffer that never has to grow.
+
+    Yields the graph, and the processes of its actors on this node, which poll even while it is idle.
+    """
     logging.getLogger("ray.dag").setLevel(logging.CRITICAL)
     # The actors are killed first: a teardown can wait for ever for one that is alive.
-    with contextlib.ExitStack() as afterwards, actors(functions, options) as calls:
+    with contextlib.ExitStack() as afterwards, _started(functions, options) as started:
+        pids = [] if options else ray.get([actor.pid.remote() for actor in started])
         with InputNode() as first:
-            dag = connect(calls, first)
+            dag = connect([actor.call for actor in started], first)
         graph = dag.experimental_compile(_buffer_size_bytes=tensor_bytes + 2**16, _max_inflight_executions=1)
         afterwards.callback(graph.teardown)
-        yield graph
+        yield graph, list(map(psutil.Process, pids))
 
 
 @contextlib.contextmanager

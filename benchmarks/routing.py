@@ -98,7 +98,7 @@ def routing_driver(timer: Timer) -> Figures:
 
 
 def rows() -> Iterator[Row]:
-    against = [Peer(ASYNCIO, cascade_asyncio, 5), Peer(SERVE, cascade_serve, 5)]
+    against = [Peer(ASYNCIO, cascade_asyncio, 5), Peer(SERVE, cascade_serve, 5, alone=True)]
     yield Row("cascade", f"Three stages with early exit, {MAP_WINDOW} runs in flight: a run", cascade_ours, against)
     title, limit = f"Routing among {EXPERTS} experts in a loop", Limit("messages", "messages an iteration", 5)
     yield Row("routing", f"{title}: an iteration", routing_ours, [Peer(DRIVER, routing_driver, 10)], [limit])

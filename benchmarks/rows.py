@@ -17,6 +17,7 @@ class Peer:
     name: str
     measure: Measure
     target: float | None = None  # the least that its median over ours may be
+    alone: bool = False  # it is never idle, or needs all the CPUs, so it cannot take turns with the others
 
 
 @dataclass(frozen=True)

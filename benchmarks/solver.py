@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ray.dag import MultiOutputNode
 import ray_runtime as rr
 import solve
 from benchmarks import peers
-from benchmarks.peers import DASK, GRAPH
+from benchmarks.peers import GRAPH
 from benchmarks.rows import Peer, Row
 from benchmarks.timing import Figures, Timer, Work
 
@@ -55,16 +55,16 @@ def ours(mode: str, timer: Timer) -> Figures:
     return timer.sample_runtime(runtime, lambda rt: rt.run(B, TOLERANCE)[0], work())
 
 
-def driven(products: Products, timer: Timer) -> Figures:
-    return timer.sample(lambda: solve_with(products), work())
+def driven(products: Products, timer: Timer, polling: Sequence[Any] = ()) -> Figures:
+    return timer.sample(lambda: solve_with(products), work(), polling)
 
 
 def graph(timer: Timer) -> Figures:
     def fan_out(calls: list[Any], x: Any) -> Any:
         return MultiOutputNode([call.bind(x) for call in calls])
 
-    with peers.compiled_graph(MATVECS, fan_out) as compiled:
-        return driven(lambda x: ray.get(compiled.execute(x)), timer)  # joining the parts copies them
+    with peers.compiled_graph(MATVECS, fan_out) as (compiled, polling):
+        return driven(lambda x: ray.get(compiled.execute(x)), timer, polling)  # joining the parts copies them
 
 
 def dask_actors(timer: Timer) -> Figures:
@@ -78,5 +78,5 @@ def dask_actors(timer: Timer) -> Figures:
 
 
 def rows() -> Iterator[Row]:
-    against = [Peer(GRAPH, graph, 3), Peer(DASK, dask_actors, 3)]
+    against = [Peer(GRAPH, graph, 3), Peer("Dask actors", dask_actors, 3, alone=True)]
     yield Row("solver", f"Conjugate gradients over {SHARDS} small shards: an iteration", ours, against)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,20 +34,26 @@ class Timer:
     seconds: float  # to sample each system for
     quick: bool = False
 
-    def sample(self, run: Callable[[], Any], work: Work) -> Figures:
-        """Seconds a unit. The first run and the wait for start-up to die down are not counted."""
+    def sample(self, run: Callable[[], Any], work: Work, polling: Sequence[psutil.Process] = ()) -> Figures:
+        """Seconds a unit. The first run and the wait for start-up to die down are not counted.
+
+        `polling` are the system's processes that never idle, which are suspended during the others' turns.
+        """
         _time_once(run, work)
-        _next_system()
-        self._settle()
+        with _suspended(polling):
+            _next_system()
+            self._settle()
         samples: list[float] = []
         spent = 0.0
         for turn in range(1, _TURNS + 1):
-            _next_system()
+            with _suspended(polling):
+                _next_system()
             began = time.perf_counter() - spent
             while not samples or spent < (self.seconds + self._grace(len(samples))) * turn / _TURNS:
                 samples.append(_time_once(run, work))
                 spent = time.perf_counter() - began
-        _next_system()  # nobody shuts down while another is being timed
+        with _suspended(polling):
+            _next_system()  # nobody shuts down while another is being timed
         return summary(samples)
 
     def sample_runtime(self, runtime: rr.Runtime, run: Callable[[rr.Runtime], Any], work: Work) -> Figures:
@@ -84,6 +91,15 @@ def in_turns(systems: Mapping[str, Callable[[], Figures]]) -> dict[str, Figures]
         for _, system in waiting:
             system.throw()
     return figures
+
+
+@contextlib.contextmanager
+def _suspended(processes: Sequence[psutil.Process]) -> Iterator[None]:
+    with contextlib.ExitStack() as afterwards:
+        for process in processes:
+            process.suspend()
+            afterwards.callback(process.resume)
+        yield
 
 
 def _next_system() -> None:
