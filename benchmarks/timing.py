@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import random
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -79,16 +79,14 @@ class Timer:
 
 def in_turns(systems: Mapping[str, Callable[[], Figures]]) -> dict[str, Figures]:
     """Has the systems take their samples in turn, so that a change in the machine's speed falls on all alike."""
-    waiting = deque((name, greenlet(measure)) for name, measure in systems.items())
-    figures = {}
+    running = {name: greenlet(measure) for name, measure in systems.items()}
+    figures, rng = {}, random.Random(0)
     try:
-        while waiting:
-            name, system = waiting.popleft()
-            figures[name] = system.switch()
-            if not system.dead:
-                waiting.append((name, system))
+        while waiting := [name for name, system in running.items() if not system.dead]:
+            for name in rng.sample(waiting, len(waiting)):  # what ran just before matters too
+                figures[name] = running[name].switch()
     finally:
-        for _, system in waiting:
+        for system in running.values():
             system.throw()
     return figures
 
