@@ -80,8 +80,9 @@ class Timer:
 def in_turns(systems: Mapping[str, Callable[[], Figures]]) -> dict[str, Figures]:
     """Has the systems take their samples in turn, so that a change in the machine's speed falls on all alike."""
     running = {name: greenlet(measure) for name, measure in systems.items()}
-    figures, rng = {}, random.Random(0)
+    rng = random.Random(0)
     try:
+        figures = {name: system.switch() for name, system in running.items()}
         while waiting := [name for name, system in running.items() if not system.dead]:
             for name in rng.sample(waiting, len(waiting)):  # what ran just before matters too
                 figures[name] = running[name].switch()
