@@ -51,8 +51,6 @@ class Worker:
         self.codec = Codec(settings.inline_limit)
         self.endpoint = Endpoint(Address(settings.host, settings.serial, node), settings.secret, self.codec, carrier)
         self.endpoint.on_broken = self._on_broken
-        if carrier is not None:
-            self.codec.on_large = carrier.expect
         self.listener = Listener(settings.secret, ip, self.endpoint.adopt) if settings.uses_links else None
         self.clock = Clock(time.perf_counter)
         self.host: Host

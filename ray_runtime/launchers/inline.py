@@ -20,9 +20,6 @@ class _HandOver:
     def __init__(self, driver: Events) -> None:
         self._driver = driver
 
-    def expect(self, buffer: Any) -> None:
-        pass
-
     def carry(self, sender: int, to: Address, packet: Packet) -> None:
         (to.handle or self._driver).deliver(sender, packet)
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -37,7 +36,6 @@ class Codec:
         self.inline_limit = float("inf") if inline_limit is None else inline_limit
         self.in_message_limit = min(IN_MESSAGE_LIMIT, self.inline_limit)
         self.inline_bytes = 0
-        self.on_large: Callable[[Any], None] = lambda buffer: None  # hears of each buffer that is for the store
 
     def pack(self, value: Any, to: int = DRIVER) -> Packed:
         try:
@@ -56,7 +54,7 @@ class Codec:
                     self.inline_bytes += size
                 if size <= self.in_message_limit:
                     return SmallTensor(dtype, value.shape, value.tobytes())
-                return Tensor(dtype, value.shape, self._beside(pickling.as_bytes(value)))
+                return Tensor(dtype, value.shape, arrow_buffer(pickling.as_bytes(value)))
         elif (
             kind in _AS_THEY_ARE
             or (kind is int and -(2**63) <= value < 2**63)
@@ -110,14 +108,8 @@ class Codec:
         if to > DRIVER:
             self.inline_bytes += sum(len(part) for part in parts[1:] if len(part) <= self.inline_limit)
         limits = [IN_MESSAGE_LIMIT] + [self.in_message_limit] * (len(parts) - 1)
-        buffers = [bytes(p) if len(p) <= limit else self._beside(p) for p, limit in zip(parts, limits, strict=True)]
+        buffers = [bytes(p) if len(p) <= limit else arrow_buffer(p) for p, limit in zip(parts, limits, strict=True)]
         return Pickled(buffers, len(parts) > 1 and by_reference(value))
-
-    def _beside(self, data: Any) -> Any:
-        buffer = arrow_buffer(data)
-        if len(buffer) > self.inline_limit:
-            self.on_large(buffer)
-        return buffer
 
     def _failed(self, error: BaseException) -> Failed:
         chain: list[tuple[Any, bool]] = []

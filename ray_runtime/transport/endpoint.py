@@ -40,9 +40,6 @@ class Carrier(Protocol):
 
     store_bytes: int
 
-    def expect(self, buffer: Any) -> None:
-        """This buffer has been packed for one more receiver."""
-
     def carry(self, sender: int, to: Address, packet: Packet) -> None: ...
 
     def forget(self) -> None:

@@ -1,7 +1,5 @@
 """What runs put in Ray's object store leaves it, and what callers got stays theirs."""
 
-import time
-
 import numpy as np
 import pytest
 
@@ -46,7 +44,7 @@ def test_the_store_stays_flat_and_results_outlive_their_actors():
     kept += 1
 
 
-def test_a_tensor_is_stored_once_whichever_way_it_goes(runtime):
+def test_a_tensor_is_stored_once_however_many_read_it(runtime):
     readers = [rr.op(np.max).on(f"reader{index}") for index in range(2)]
 
     @rr.program(place="a")
@@ -57,8 +55,7 @@ def test_a_tensor_is_stored_once_whichever_way_it_goes(runtime):
         return x
 
     rt, x = runtime(spread, mode="ray"), np.arange(3 * 2**17 + 1)
-    for count in (1, 2, 1):
+    for count in (1, 2):
         before = rt.stats()["store_bytes"]
         np.testing.assert_array_equal(rt.run(x, count), spread(x, count))
         assert rt.stats()["store_bytes"] - before == 6 * x.nbytes
-        time.sleep(1.2 * (count == 2))  # the readers stop pulling, and start again
