@@ -21,6 +21,7 @@ from control_flow.passes.liveness import mark_releases
 from control_flow.passes.lowering import lower
 from control_flow.passes.overlap import overlap
 from control_flow.passes.placement import place_values
+from control_flow.reaching import reached
 from control_flow.scheduler import ControlNodeScheduler
 from control_flow.specs import InstanceSpec, OpSpec, ProgramSpec
 from op_kernels.python_kernels import build_kernels
@@ -30,7 +31,7 @@ from ray_runtime.plan import Entry, HostPlan, Plan
 from ray_runtime.survey import Survey
 
 _COMPILER_STACK = 20_000  # a long `elif` chain is a deep tree
-_AWAY = object()
+_AWAY: Any = object()  # stands for every callee at another place
 
 
 @dataclass
@@ -209,10 +210,7 @@ class _Compilation:
             for callee in callees:
                 leaves = not is_local(callee) if isinstance(callee, OpSpec) else getattr(callee, "place", None)
                 callers[_AWAY if leaves else function_of(callee)].append(function)
-        leaving = callers.pop(_AWAY, [])
-        for function in leaving:
-            leaving += callers.pop(function, [])
-        return self.module.callees.keys() - leaving
+        return self.module.callees.keys() - reached([_AWAY], callers)
 
     def _functions_at(self, host: HostPlan, programs: list[ProgramSpec]) -> list[Function]:
         """Those that share this place's heap."""

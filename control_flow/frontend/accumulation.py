@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from control_flow.graph import Append, Bind, Call, Defer, ForEach, Node, Pack, Region, Statement, Update, walk
+from control_flow.reaching import reached
 from control_flow.syntax import bound, inputs, load, mentioned, strict_source
 
 _IN_PLACE: dict[type, str] = {ast.Add: "iadd", ast.Sub: "isub", ast.Mult: "imul", ast.Div: "itruediv"}
@@ -76,19 +77,10 @@ def _worth_deferring(nodes: list[Node], found: dict[Node, Defer]) -> dict[Node, 
                 users[name].append(node.outputs[0])
         elif not isinstance(node, Append):
             urgent += inputs(node)
-    awaited = _reached(urgent, sources)
-    pending = _reached((name for node in nodes if isinstance(node, Call) for name in node.outputs), users)
+    awaited = reached(urgent, sources)
+    pending = reached((name for node in nodes if isinstance(node, Call) for name in node.outputs), users)
     return {
         node: later
         for node, later in found.items()
         if later.target not in awaited and not pending.isdisjoint(inputs(later))
     }
-
-
-def _reached(names: Iterable[str], edges: defaultdict[str, list[str]]) -> set[str]:
-    reached, stack = set(), list(names)
-    while stack:
-        if (name := stack.pop()) not in reached:
-            reached.add(name)
-            stack += edges[name]
-    return reached

@@ -83,9 +83,10 @@ class Shelves:
             start = self._incoming + _LINE + (state - self._incoming) * _SHELF
             number, size, count = HEADER.unpack_from(memory, start)
             end = start + HEADER.size + size
-            body = memory[end - size : end]
-            packets.append(Packet(number, body, self._views(state, start, end, count) if count else []))
-            if not count:
+            packets.append(packet := Packet(number, memory[end - size : end], []))
+            if count:
+                packet.buffers = self._views(state, start, end, count)
+            else:
                 memory[state] = EMPTY[0]
 
     def _views(self, state: int, start: int, end: int, count: int) -> list[Any]:
