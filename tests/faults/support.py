@@ -48,9 +48,12 @@ def die():
 
 
 def is_first_time(cue):
-    first = not cue.exists()
-    cue.touch()
-    return first
+    """True only once, even if two actors ask at the same moment."""
+    try:
+        cue.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
 
 
 def start_script(folder, source, **options):
